@@ -1,0 +1,3 @@
+"""Fused PyTorch optimizers at any state precision."""
+
+__all__: list[str] = []

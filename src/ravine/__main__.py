@@ -1,0 +1,3 @@
+from ravine._cli.app import app
+
+app(prog_name="ravine")

@@ -1,0 +1,1 @@
+"""PyTorch's optimizer contract: options, state, saving and loading."""

@@ -1,0 +1,119 @@
+"""Turns option values, as configs deliver them, into plain checked Python values."""
+
+import difflib
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+Parser = Callable[[str, Any], Any]
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of an error message: the nearest valid choice, then all of them."""
+    valid = sorted(choices)
+    nearest = difflib.get_close_matches(word.lower(), valid, n=1, cutoff=0.5)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{hint}Choose from: {', '.join(valid)}."
+
+
+def parse_number(name: str, value: Any) -> float:
+    """A float from a number, a one-element tensor or text such as "1e-4". Never NaN."""
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        number = math.nan
+    if math.isnan(number):
+        raise ValueError(f"{name} must be one number, such as 1e-4, not {value!r}.")
+    return number
+
+
+def parse_numbers(name: str, value: Any, count: int) -> tuple[float, ...]:
+    """Floats from any sequence, or from text such as "0.9,0.99" and "(0.9, 0.99)"."""
+    if isinstance(value, str):
+        items = value.strip().strip("()[]").replace(",", " ").split()
+    else:
+        try:
+            items = list(value)
+        except TypeError:
+            items = []
+    if len(items) != count or isinstance(value, set | frozenset | dict):
+        raise ValueError(f"{name} must be a sequence of {count} numbers, not {value!r}.")
+    return tuple(parse_number(name, item) for item in items)
+
+
+def parse_flag(name: str, value: Any) -> bool:
+    text = str(value).strip().lower()
+    if text in ("true", "1", "yes", "on"):
+        return True
+    if text in ("false", "0", "no", "off"):
+        return False
+    raise ValueError(f"{name} must be true or false, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Range:
+    """Parses a number in an interval; `ends` says which ends belong to it, as in "[)"."""
+
+    low: float
+    high: float = math.inf
+    ends: str = "[)"
+
+    def __call__(self, name: str, value: Any) -> float:
+        number = parse_number(name, value)
+        above = number >= self.low if self.ends[0] == "[" else number > self.low
+        below = number <= self.high if self.ends[1] == "]" else number < self.high
+        if not (above and below):
+            interval = f"{self.ends[0]}{self.low:g}, {self.high:g}{self.ends[1]}"
+            raise ValueError(f"{name} must lie in {interval}, not {value!r}.")
+        return number
+
+
+NON_NEGATIVE = Range(0)
+POSITIVE = Range(0, ends="()")
+DECAY_RATE = Range(0, 1)
+FRACTION = Range(0, 1, "[]")
+FINITE = Range(-math.inf, ends="()")
+
+
+def several(count: int, each: Parser) -> Parser:
+    return lambda name, value: tuple(each(name, item) for item in parse_numbers(name, value, count))
+
+
+def whole(minimum: int) -> Parser:
+    def parse(name: str, value: Any) -> int:
+        number = Range(minimum)(name, value)
+        if not number.is_integer():
+            raise ValueError(f"{name} must be a whole number, not {value!r}.")
+        return int(number)
+
+    return parse
+
+
+def optional(parser: Parser) -> Parser:
+    def parse(name: str, value: Any) -> Any:
+        absent = value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
+        return None if absent else parser(name, value)
+
+    return parse
+
+
+def one_of(*choices: str) -> Parser:
+    def parse(name: str, value: Any) -> str:
+        text = str(value).strip().lower()
+        if text not in choices:
+            raise ValueError(f"Unknown {name} {value!r}. {suggest(text, choices)}")
+        return text
+
+    return parse
+
+
+def refused(reason: str) -> Parser:
+    """For a flag of a peer's signature that can only be off here."""
+
+    def parse(name: str, value: Any) -> bool:
+        if parse_flag(name, value):
+            raise ValueError(f"{name}=True is not supported: {reason}")
+        return False
+
+    return parse
