@@ -147,4 +147,4 @@ def lora(steps=200, batch_size=8):
 
 
 TASKS = {"transformer": transformer, "convolutional": convolutional, "recurrent": recurrent, "lora": lora}
-ADAMW_LR = {"transformer": 1e-2, "convolutional": 1e-2, "recurrent": 2e-2, "lora": 1e-2}
+ADAMW_LR = {"transformer": 4e-3, "convolutional": 5e-2, "recurrent": 3e-2, "lora": 2e-2}
