@@ -1,0 +1,1 @@
+"""The notation in which rules and storage formats are written, and the kernels made from it."""

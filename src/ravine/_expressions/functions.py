@@ -1,0 +1,87 @@
+"""The functions that rules and formats are written with."""
+
+from ravine._expressions.expr import Expr, Space, Value, apply, host, lift, where
+
+AXES = (Space.BATCH_AXIS, Space.ROW_AXIS, Space.COLUMN_AXIS)
+
+
+def sqrt(x: Value) -> Expr:
+    return apply("sqrt", x)
+
+
+def log(x: Value) -> Expr:
+    """For host values only."""
+    return apply("log", x)
+
+
+def exp(x: Value) -> Expr:
+    """For host values only."""
+    return apply("exp", x)
+
+
+def sign(x: Expr) -> Expr:
+    """-1, 0 or 1; NaN where x is not finite, so that a bad gradient shows in the weight."""
+    return apply("sign", x) + x * 0
+
+
+def at_least(x: Expr, floor: Value) -> Expr:
+    """A NaN in x passes through, here and in `at_most`."""
+    return apply("max", x, floor) if x.kind == "int" else where(x < floor, floor, x)
+
+
+def at_most(x: Expr, ceiling: Value) -> Expr:
+    return apply("min", x, ceiling) if x.kind == "int" else where(x > ceiling, ceiling, x)
+
+
+def average(old: Expr, new: Expr, beta: Value) -> Expr:
+    """One step of an exponential moving average."""
+    return beta * old + (1 - beta) * new
+
+
+def to_bits(x: Expr) -> Expr:
+    """The bit pattern of x as fp32."""
+    return apply("to_bits", x, kind="int")
+
+
+def from_bits(x: Expr) -> Expr:
+    return apply("from_bits", x, kind="float")
+
+
+def to_int(x: Expr) -> Expr:
+    """Rounds towards zero. x must be finite and fit."""
+    return apply("to_int", x, kind="int")
+
+
+def to_float(x: Expr) -> Expr:
+    return apply("to_float", x, kind="float")
+
+
+def block_max(x: Expr) -> Expr:
+    """The largest integer in each block of narrow state."""
+    return apply("block_max", x)
+
+
+def size(axes: Space = Space.ELEMENTS) -> Expr:
+    """The global number of positions along these axes."""
+    count = lift(1)
+    for axis in AXES:
+        if axis in axes:
+            count = count * host("size", axis)
+    return count
+
+
+def total(x: Expr, keep: Space = Space.TENSOR) -> Expr:
+    """The sum over all axes but those in `keep`, across shards."""
+    return Expr("sum", (x,), space=keep)
+
+
+def mean(x: Expr, keep: Space = Space.TENSOR) -> Expr:
+    return total(x, keep) / at_least(size(x.space & ~keep), 1)
+
+
+def norm(x: Expr) -> Expr:
+    return sqrt(total(x * x))
+
+
+def rms(x: Expr) -> Expr:
+    return sqrt(mean(x * x))

@@ -1,0 +1,1 @@
+"""How weights and state are stored, written in the same notation as the rules."""
