@@ -1,0 +1,1 @@
+"""Back ends run kernels. They know nothing of rules, formats or optimizers."""

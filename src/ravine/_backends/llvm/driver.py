@@ -1,0 +1,137 @@
+"""Prints the function that each thread runs: take the next tile, and call `@span` on its rows."""
+
+import enum
+
+from ravine._backends.llvm.span import BITS, SpanPrinter, is_vector
+from ravine._backends.tables import Field
+from ravine._backends.tiles import Tile
+from ravine._expressions.kernel import Access, Kernel
+
+
+class Job(enum.IntEnum):
+    """The 64-bit words that `@run` gets a pointer to."""
+
+    NEXT_TILE = 0
+    TILE_COUNT = 1
+    TILES = 2
+    TENSORS = 3
+    SCALARS = 4
+
+
+def _words(base: str, fields: dict[str, int], type_: str = "i64") -> str:
+    return "\n".join(
+        f"%{name}.at = getelementptr i64, ptr {base}, i64 {index:d}\n%{name} = load {type_}, ptr %{name}.at"
+        for name, index in fields.items()
+    )
+
+
+def _bytes(name: str, entries: str, kernel: Kernel, index: int) -> str:
+    operand = kernel.operands[index]
+    return f"%{name}.bits = mul i64 {entries}, {BITS[operand.dtype]}\n" + (
+        f"%{name} = udiv i64 %{name}.bits, {8 * operand.span}"
+    )
+
+
+def _row_pointers(kernel: Kernel) -> str:
+    reads = {Access.EACH: "%element", Access.ROW: "%row", Access.COLUMN: "%column", Access.TENSOR: "0"}
+    sums = {Access.ROW: "%row", Access.COLUMN: "%partial_column", Access.TENSOR: "%number"}
+    summed = kernel.targets("sum")
+    return "\n".join(
+        _bytes(f"skip{index}", (sums if index in summed else reads)[operand.access], kernel, index)
+        + f"\n%p{index} = getelementptr i8, ptr %base{index}, i64 %skip{index}"
+        for index, operand in enumerate(kernel.operands)
+    )
+
+
+def _call(pointers: list[str], count: str, first: str) -> str:
+    arguments = "".join(f"ptr {pointer}, " for pointer in pointers)
+    return f"call void @span({arguments}ptr %own_scalars, i64 {count}, i32 {first})"
+
+
+def _tail(kernel: Kernel) -> str:
+    """Runs the last few entries of a row through padded copies, so that one loop serves for all."""
+    if kernel.block > 1:
+        return ""
+    written = kernel.targets("store") + kernel.targets("sum")
+    before, after, pointers = [], [], []
+    for index, operand in enumerate(kernel.operands):
+        pointers.append(f"%pad{index}" if is_vector(operand) else f"%p{index}")
+        if is_vector(operand):
+            copy = "call void @llvm.memcpy.p0.p0.i64(ptr {}, ptr {}, i64 %left{}, i1 false)"
+            before += [
+                _bytes(f"done{index}", "%whole", kernel, index),
+                _bytes(f"left{index}", "%rest", kernel, index),
+                f"%tail{index} = getelementptr i8, ptr %p{index}, i64 %done{index}",
+                copy.format(f"%pad{index}", f"%tail{index}", index),
+            ]
+            if index in written:
+                after.append(copy.format(f"%tail{index}", f"%pad{index}", index))
+    before += ["%whole32 = trunc i64 %whole to i32", "%tail_position = add i32 %position32, %whole32"]
+    return "\n".join([*before, _call(pointers, "%rest", "%tail_position"), *after])
+
+
+def module_text(kernel: Kernel, lanes: int) -> str:
+    operands = range(len(kernel.operands))
+    pads = "\n".join(
+        f"%pad{index} = alloca <{lanes} x i32>\nstore <{lanes} x i32> zeroinitializer, ptr %pad{index}"
+        for index in operands
+        if is_vector(kernel.operands[index])
+    )
+    return f"""
+{SpanPrinter(kernel, lanes).text()}
+declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+attributes #0 = {{ noinline nounwind "min-legal-vector-width"="512" }}
+
+define void @run(ptr %job) nounwind {{
+entry:
+{pads}
+{_words("%job", {"tile_count": Job.TILE_COUNT})}
+{_words("%job", {"tiles": Job.TILES, "tensors": Job.TENSORS, "scalars": Job.SCALARS}, "ptr")}
+br label %take
+take:
+%taken = atomicrmw add ptr %job, i64 1 monotonic
+%any = icmp slt i64 %taken, %tile_count
+br i1 %any, label %tile, label %finish
+tile:
+%this_tile = getelementptr [{len(Tile)} x i64], ptr %tiles, i64 %taken
+{_words("%this_tile", {field.name.lower(): field for field in Tile})}
+%this_tensor = getelementptr [{len(Field) + len(operands)} x i64], ptr %tensors, i64 %tensor
+{_words("%this_tensor", {f"tensor_{field.name.lower()}": field for field in Field})}
+{_words("%this_tensor", {f"base{index}": len(Field) + index for index in operands}, "ptr")}
+%own_scalars = getelementptr [{len(kernel.scalars)} x i32], ptr %scalars, i64 %tensor
+%matrix_start = mul i64 %matrix, %tensor_columns
+%column = add i64 %matrix_start, %first_column
+%band_start = mul i64 %band, %tensor_columns
+%partial_column = add i64 %band_start, %first_column
+%tile_position = add i64 %tensor_first_position, %first_column
+%end_row = add i64 %first_row, %rows
+%rest = urem i64 %columns, {lanes}
+%whole = sub i64 %columns, %rest
+br label %each_row
+each_row:
+%row = phi i64 [%first_row, %tile], [%next_row, %row_done]
+%row_start = mul i64 %row, %tensor_columns
+%element = add i64 %row_start, %first_column
+%row_position = mul i64 %row, %tensor_row_stride
+%position = add i64 %tile_position, %row_position
+%position32 = trunc i64 %position to i32
+{_row_pointers(kernel)}
+%has_whole = icmp ne i64 %whole, 0
+br i1 %has_whole, label %vectors, label %vectors_done
+vectors:
+{_call([f"%p{index}" for index in operands], "%whole", "%position32")}
+br label %vectors_done
+vectors_done:
+%has_rest = icmp ne i64 %rest, 0
+br i1 %has_rest, label %tail, label %row_done
+tail:
+{_tail(kernel)}
+br label %row_done
+row_done:
+%next_row = add i64 %row, 1
+%more_rows = icmp slt i64 %next_row, %end_row
+br i1 %more_rows, label %each_row, label %take
+finish:
+ret void
+}}
+"""
