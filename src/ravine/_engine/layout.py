@@ -1,0 +1,155 @@
+"""How one parameter and its state lie in memory, and what the kernels make of that."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ravine._engine import sharding
+from ravine._engine.program import Program, program_for
+from ravine._engine.trace import Options, Step, Traits, Variant
+from ravine._expressions.expr import Expr, Space, Stored
+from ravine._expressions.kernel import Grid
+from ravine._formats.roles import block_size
+
+Rule = Callable[[Step, Options], Expr]
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# Stacks of smaller matrices, such as a convolution's, are faster as whole-tensor operations.
+_SMALLEST_FUSED_MATRIX = 256
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def torch_dtype(array: Stored) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, "uint8" if array.dtype == "uint4" else array.dtype)
+    return dtype
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    strides = tensor.stride()
+    return tuple(sorted(range(tensor.ndim), key=lambda dim: -strides[dim]))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_neg()
+
+
+class Layout:
+    def __init__(
+        self, rule: Rule, traits: Traits, param: Tensor, grad_dtype: torch.dtype | None = None
+    ) -> None:
+        self.shape = tuple(param.shape)
+        for dtype in (param.dtype, grad_dtype or param.dtype):
+            if dtype not in _FLOATS:
+                raise TypeError(
+                    f"A parameter of shape {self.shape} or its gradient is {dtype}. Use fp32, bf16, fp16 or "
+                    "fp64; keep a complex parameter as a real one and apply torch.view_as_complex to it."
+                )
+        names = dtype_name(param.dtype), dtype_name(grad_dtype or param.dtype)
+        variant = Variant(rule, traits, *names, is_matrix=param.ndim >= 2, block=0)
+        self.program: Program = program_for(variant)
+        self.possible_block, self.block = block_size(self.shape, self.program.is_factored), 0
+        if dict(traits)["state_format"] in ("8bit", "4bit"):
+            coded = program_for(variant._replace(block=self.possible_block))
+            if any(array.span > 1 for array in coded.arrays):
+                self.block = self.possible_block
+            self.program = coded
+
+        self.sharding = sharding.Sharding(param) if sharding.is_sharded(param) else None
+        part = sharding.local(param)
+        self.local_shape, self.device = tuple(part.shape), part.device
+        self._check_cuts()
+        # Where the order of the elements is of no account, a channels-last weight is read as it lies.
+        self.order: tuple[int, ...] | None = None
+        is_free = not (
+            self.program.depends_on_order or self.program.is_factored or self.block or self.sharding
+        )
+        if is_free and not part.is_contiguous() and part.permute(memory_order(part)).is_contiguous():
+            self.order = memory_order(part)
+
+    def _check_cuts(self) -> None:
+        if not (self.block and self.sharding):
+            return
+        blocked = len(self._packed(self.shape, self.block)) - 1
+        for dim in self.sharding.cut_dims:
+            parts = self.sharding.parts(dim)
+            is_between = dim == blocked and math.prod(self.shape[dim:]) % (parts * self.block) == 0
+            if dim >= blocked and not (is_between and self.shape[dim] % parts == 0):
+                raise ValueError(
+                    f"Sharding shape {self.shape} {parts} ways on dimension {dim} would cut a parameter's "
+                    f'narrow state inside a block of {self.block}. Give its group state_format="bf16".'
+                )
+
+    def _packed(self, shape: Sequence[int], span: int) -> tuple[int, ...]:
+        if self.shape[-1] % self.possible_block == 0:
+            return (*shape[:-1], shape[-1] // span)
+        return shape[0], math.prod(shape[1:]) // span
+
+    def dims(self, array: Stored) -> list[int]:
+        """The parameter's dimensions that the array's correspond to."""
+        every = list(range(len(self.shape)))
+        if array.space is Space.ELEMENTS:
+            return every[: len(self.array_shape(array, self.shape))]
+        kept = {Space.ROWS: every[:-1], Space.COLUMNS: every[:-2] + every[-1:], Space.MATRICES: every[:-2]}
+        return kept.get(array.space, [])
+
+    def array_shape(self, array: Stored, shape: Sequence[int]) -> tuple[int, ...]:
+        """For the parameter's global shape, or its local one."""
+        if array.space is Space.HISTORY:
+            return (self.program.history_length,)
+        if array.space is not Space.ELEMENTS:
+            return tuple(shape[dim] for dim in self.dims(array))
+        span = 2 if array.dtype == "uint4" else array.span
+        return self._packed(shape, span) if span > 1 else tuple(shape)
+
+    def state_bytes(self) -> int:
+        sizes = ((self.array_shape(array, self.shape), torch_dtype(array)) for array in self.program.arrays)
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in sizes)
+
+    def global_size(self, axis: Space) -> int:
+        return math.prod(self.shape[_AXES[axis]])
+
+    def grid(self, space: Space) -> Grid:
+        matrices, rows, columns = (math.prod(self.local_shape[dims]) for dims in _AXES.values())
+        if space is not Space.ELEMENTS:
+            small = {
+                Space.ROWS: (matrices, rows),
+                Space.COLUMNS: (matrices, columns),
+                Space.MATRICES: (1, matrices),
+                Space.HISTORY: (1, self.program.history_length),
+                Space.TENSOR: (1, 1),
+            }
+            return Grid(1, *small[space])
+        first, cut = 0, 0
+        if self.sharding:
+            first = sum(at * math.prod(self.shape[dim + 1 :]) for dim, at in enumerate(self.sharding.offsets))
+            cut = max(self.sharding.cut_dims, default=0)
+        if self.program.is_factored:
+            return Grid(matrices, rows, columns, first, self.shape[-1])
+        runs, length = math.prod(self.local_shape[:cut]), math.prod(self.local_shape[cut:])
+        return Grid(1, runs, length, first, math.prod(self.shape[cut:]))
+
+    def ordered(self, tensor: Tensor) -> Tensor:
+        """A tensor of the parameter's shape, viewed in the order in which kernels go through it."""
+        return tensor.permute(self.order) if self.order else tensor
+
+    def is_fusable(self, weight: Tensor, grad: Tensor) -> bool:
+        """Whether a kernel can reach these local tensors through bare pointers."""
+        if self.program.is_factored:
+            grid = self.grid(Space.ELEMENTS)
+            if grid.matrices > 1 and grid.rows * grid.columns < _SMALLEST_FUSED_MATRIX:
+                return False
+        return all(
+            _is_plain(tensor) and tensor.dtype != torch.float64 and self.ordered(tensor).is_contiguous()
+            for tensor in (weight, grad)
+        )
+
+
+_AXES = {
+    Space.BATCH_AXIS: slice(None, -2),
+    Space.ROW_AXIS: slice(-2, -1),
+    Space.COLUMN_AXIS: slice(-1, None),
+}

@@ -1,0 +1,70 @@
+"""Writes the graphs of one stage out as a kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ravine._expressions.expr import Expr, Space, Stored, load, where
+from ravine._expressions.kernel import Access, Instruction, Kernel, Operand
+
+
+class Output(NamedTuple):
+    op: str  # "store" or "sum"
+    target: Stored
+    value: Expr
+
+
+def is_computed_in(node: Expr, space: Space) -> bool:
+    """Whether a stage over `space` works the node out itself, rather than being handed it."""
+    if node.op in ("sum", "call") or node.space is Space.HOST:
+        return False
+    is_uniform = node.space is Space.TENSOR or (node.space is Space.MATRICES and space is not Space.ELEMENTS)
+    return node.space is space or is_uniform
+
+
+def _access(array: Space, stage: Space) -> Access:
+    if array is Space.TENSOR:
+        return Access.TENSOR
+    if array is stage:
+        return Access.EACH
+    if stage is Space.ELEMENTS:
+        return {Space.ROWS: Access.ROW, Space.COLUMNS: Access.COLUMN}[array]
+    return Access.ROW  # A stage over rows or columns lays each matrix's out as one row of its grid.
+
+
+def linearise(
+    outputs: Sequence[Output], space: Space, precision: str, carrier: Callable[[Expr], Stored]
+) -> tuple[Kernel, tuple[Stored, ...], tuple[Expr, ...]]:
+    """The kernel, its arrays and its scalars. `carrier` names the array that holds another stage's value."""
+    instructions: dict[Instruction, int] = {}
+    numbers: dict[Expr, int] = {}
+    arrays: dict[Stored, int] = {}
+    scalars: list[Expr] = []
+
+    def instruction(node: Expr) -> Instruction:
+        if node.op == "const":
+            return Instruction("const", node.kind, (), node.value)
+        if node.space is Space.HOST:
+            if node.kind == "bool":
+                return Instruction("lt", "bool", (emit(Expr("const", value=0.0)), emit(where(node, 1, 0))))
+            scalars.append(node)
+            return Instruction("scalar", node.kind, (), len(scalars) - 1)
+        if not is_computed_in(node, space):
+            node = load(carrier(node))
+        if node.op == "load":
+            return Instruction("load", node.kind, (), arrays.setdefault(node.value, len(arrays)))
+        return Instruction(node.op, node.kind, tuple(map(emit, node.args)))
+
+    def emit(node: Expr) -> int:
+        if node not in numbers:
+            step = instruction(node)
+            numbers[node] = instructions.setdefault(step, len(instructions))
+        return numbers[node]
+
+    values = [emit(output.value) for output in outputs]
+    writes = [
+        Instruction(output.op, output.value.kind, (value,), arrays.setdefault(output.target, len(arrays)))
+        for output, value in zip(outputs, values, strict=True)
+    ]
+    operands = tuple(Operand(array.dtype, _access(array.space, space), array.span) for array in arrays)
+    kernel = Kernel(operands, tuple(node.kind for node in scalars), (*instructions, *writes), precision)
+    return kernel, tuple(arrays), tuple(scalars)

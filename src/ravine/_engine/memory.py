@@ -1,0 +1,28 @@
+"""Allocates state."""
+
+import ctypes
+import functools
+import mmap
+import sys
+from collections.abc import Sequence
+
+import torch
+
+_HUGE_PAGE = 2 << 20
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def zeros(
+    shape: Sequence[int], order: Sequence[int] | None, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """On Linux, large CPU tensors ask for huge pages: a step streams through all of them."""
+    tensor = torch.empty_permuted(tuple(shape), tuple(order or range(len(shape))), dtype=dtype, device=device)
+    if sys.platform == "linux" and device.type == "cpu" and tensor.nbytes >= _HUGE_PAGE:
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        _libc().madvise(start, length, mmap.MADV_HUGEPAGE)  # only advice: a refusal changes nothing
+    return tensor.zero_()

@@ -1,0 +1,160 @@
+"""Splits a traced rule into stages, at its sums.
+
+Nothing of the weight's size passes from one stage to the next (but through `Step.transform`): each
+stage recomputes the unrounded values it needs. So the update applied is the one that was measured.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ravine._engine.linear import Output, is_computed_in, linearise
+from ravine._engine.trace import WEIGHT, State, Step, Transform, Variant, trace
+from ravine._expressions.expr import Expr, Space, Stored
+from ravine._expressions.kernel import Kernel
+from ravine._formats.roles import precision
+
+# The passes over the elements that come before a stage, and its depth among the small stages that
+# follow them. The next pass has infinite depth.
+Level = tuple[int, float]
+_START: Level = (0, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    level: Level
+    space: Space
+    kernel: Kernel
+    arrays: tuple[Stored, ...]
+    scalars: tuple[Expr, ...]
+    sums: tuple[Stored, ...]
+    pooled: tuple[Stored, ...]  # those sums that also run over all other tensors
+    transforms: tuple[tuple[Stored, Transform], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    stages: tuple[Stage, ...]
+    states: dict[str, State]
+    arrays: tuple[Stored, ...]  # kept in the optimizer's state
+    scratch: tuple[Stored, ...]
+    reports: dict[str, Stored]
+    history_length: int
+    depends_on_order: bool
+
+    @functools.cached_property
+    def is_factored(self) -> bool:
+        return any(array.space in (Space.ROWS, Space.COLUMNS) for array in self.arrays + self.scratch)
+
+    @functools.cached_property
+    def first_transform(self) -> Level:
+        return next((stage.level for stage in self.stages if stage.transforms), (2**31, 0))
+
+
+def _walk(roots: Iterable[Expr], space: Space) -> Iterator[Expr]:
+    """The nodes that a stage works out or is handed, and all that its host values are made of."""
+    seen: set[Expr] = set()
+    pending = list(roots)
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            if node.space is Space.HOST or is_computed_in(node, space):
+                pending += node.args
+
+
+def _earliest(space: Space, ready: Level) -> Level:
+    return (ready[0], math.inf) if space is Space.ELEMENTS else ready
+
+
+def _after(level: Level) -> Level:
+    return (level[0] + 1, 0) if level[1] == math.inf else (level[0], level[1] + 1)
+
+
+class _Schedule:
+    def __init__(self, step: Step, dtype: str) -> None:
+        self._step, self._dtype = step, dtype
+        self.outputs: dict[tuple[Level, Space], list[Output]] = defaultdict(list)
+        self.carried: dict[Expr, tuple[Stored, Level]] = {}
+
+        stores = {
+            name: [Output("store", *pair) for pair in pairs.items()] for name, pairs in step.stores.items()
+        }
+        values = [output for outputs in stores.values() for output in outputs]
+        ready = max((self._ready([out.value], out.target.space) for out in values), default=_START)
+        update = _earliest(Space.ELEMENTS, ready)
+        for report in step.reports.values():  # What no stage waits for rides along with the update.
+            self._carry(report, not_before=update)
+        levels = {name: self._store_level(name, update) for name in stores}
+        for name, outputs in stores.items():
+            self.outputs[levels[name], outputs[0].target.space] += outputs
+
+    def _ready(self, roots: Iterable[Expr], space: Space) -> Level:
+        levels = [_START]
+        for node in _walk(roots, space):
+            if node.op == "host" and node.value[0] == "next":
+                levels += map(self._carry, self._step.reports.values())
+            elif node.space is not Space.HOST and not is_computed_in(node, space):
+                levels.append(self._carry(node))
+        return max(levels)
+
+    def _carry(self, node: Expr, not_before: Level = _START) -> Level:
+        """Has some stage leave the node in a scratch array, and says from when it is there."""
+        if node not in self.carried:
+            value = node.args[0] if node.op in ("sum", "call") else node
+            level = _earliest(value.space, max(self._ready([value], value.space), not_before))
+            dtype = "bfloat16" if node.op == "call" else self._dtype
+            target = Stored(f"scratch {len(self.carried)}", dtype, node.space)
+            self.outputs[level, value.space].append(
+                Output("sum" if node.op == "sum" else "store", target, value)
+            )
+            self.carried[node] = target, _after(level)
+        return self.carried[node][1]
+
+    def _store_level(self, name: str, update: Level) -> Level:
+        """State is written by the last pass that reads it, which saves reading it once more."""
+        own = self._step.stores[name]
+        if next(iter(own)).space is not Space.ELEMENTS:
+            return _after(update)
+
+        def reads_it(roots: Iterable[Expr]) -> bool:
+            return any(node.op == "load" and node.value in own for node in _walk(roots, Space.ELEMENTS))
+
+        others = [v for other, pairs in self._step.stores.items() if other != name for v in pairs.values()]
+        if name == WEIGHT or reads_it(others):
+            return update
+        readers = [level for (level, _), outs in self.outputs.items() if reads_it(out.value for out in outs)]
+        ready = _earliest(Space.ELEMENTS, self._ready(own.values(), Space.ELEMENTS))
+        return max(ready, *readers) if readers else update
+
+    def stages(self) -> Iterator[Stage]:
+        nodes = {target: node for node, (target, _) in self.carried.items()}
+        # Larger spaces first: they may read a statistic that a smaller one overwrites.
+        for level, space in sorted(self.outputs, key=lambda key: (key[0], -key[1].value)):
+            outputs = self.outputs[level, space]
+            made = {out.target: nodes[out.target] for out in outputs if out.target in nodes}
+            yield Stage(
+                level,
+                space,
+                *linearise(outputs, space, self._dtype, lambda node: self.carried[node][0]),
+                sums=tuple(target for target, node in made.items() if node.op == "sum"),
+                pooled=tuple(target for target, node in made.items() if node.op == "sum" and node.value),
+                transforms=tuple((target, node.value) for target, node in made.items() if node.op == "call"),
+            )
+
+
+@functools.cache
+def program_for(variant: Variant) -> Program:
+    step = trace(variant)
+    schedule = _Schedule(step, precision(variant.weight_dtype))
+    return Program(
+        stages=tuple(schedule.stages()),
+        states=step.states,
+        arrays=step.arrays,
+        scratch=tuple(target for target, _ in schedule.carried.values()),
+        reports={name: schedule.carried[report][0] for name, report in step.reports.items()},
+        history_length=step.history_length,
+        depends_on_order=step.depends_on_order,
+    )

@@ -1,0 +1,160 @@
+"""A parameter's state: making it, reading it as floats, and bringing it into another format.
+
+The saved form is the working form: `step`, a Python int, and one plain tensor for each array.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ravine._backends.eager import EAGER
+from ravine._backends.interface import Tensors
+from ravine._engine import sharding
+from ravine._engine.host import HostValues
+from ravine._engine.layout import Layout, dtype_name, torch_dtype
+from ravine._engine.linear import Output, linearise
+from ravine._engine.memory import zeros
+from ravine._expressions.expr import Expr, Space, Stored
+from ravine._expressions.kernel import Grid
+from ravine._formats import roles
+from ravine._formats.floats import Float
+from ravine._formats.noise import noise
+from ravine._formats.roles import Role
+
+StateDict = dict[str, Any]
+
+
+def _is_laid_out(tensor: Tensor, array: Stored, layout: Layout) -> bool:
+    return (layout.ordered(tensor) if array.space is Space.ELEMENTS else tensor).is_contiguous()
+
+
+def _fits(value: Any, array: Stored, layout: Layout) -> bool:
+    if not isinstance(value, Tensor) or value.shape != layout.array_shape(array, layout.shape):
+        return False
+    part = sharding.local(value)
+    return (
+        sharding.is_sharded(value) == bool(layout.sharding and layout.dims(array))
+        and part.shape == layout.array_shape(array, layout.local_shape)
+        and (part.dtype, part.device) == (torch_dtype(array), layout.device)
+        and (part.is_meta or not part.numel() or part.data_ptr() != 0)
+        and _is_laid_out(part, array, layout)
+    )
+
+
+def is_ready(state: Mapping[str, Any], layout: Layout) -> bool:
+    arrays = layout.program.arrays
+    return (
+        len(state) == len(arrays) + 1
+        and type(state.get("step")) is int
+        and all(_fits(state.get(array.name), array, layout) for array in arrays)
+    )
+
+
+def _allocate(array: Stored, layout: Layout) -> Tensor:
+    order = layout.order if array.space is Space.ELEMENTS else None
+    return zeros(layout.array_shape(array, layout.local_shape), order, torch_dtype(array), layout.device)
+
+
+def _distribute(part: Tensor, array: Stored, layout: Layout) -> Tensor:
+    if layout.sharding and layout.dims(array):
+        return layout.sharding.wrap(part, layout.array_shape(array, layout.shape), layout.dims(array))
+    return part
+
+
+def _own_part(value: Any, array: Stored, layout: Layout) -> Tensor:
+    """This rank's part of saved state, on the parameter's device."""
+    shape, part_shape = (layout.array_shape(array, s) for s in (layout.shape, layout.local_shape))
+    if isinstance(value, Tensor) and value.shape == shape:
+        part = sharding.local(value).detach()
+        if layout.sharding and not sharding.is_sharded(value):
+            part = layout.sharding.own_part(part, part_shape, layout.dims(array))
+        if part.shape == part_shape:
+            return part.to(layout.device)
+    found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"the value {value!r}"
+    raise ValueError(
+        f"The state {array.name!r} has {found}, but a parameter of shape {layout.shape} needs {shape}, "
+        "sharded like itself. Use this model's checkpoint, with the parameters in the same order and groups."
+    )
+
+
+def _saved_format(state: Mapping[str, Any], name: str, layout: Layout) -> roles.Format | None:
+    """The format that `state` holds a value in, told from its keys, dtypes and shapes."""
+    role, wanted = layout.program.states[name]
+    if name in state:
+        dtype = state[name].dtype if isinstance(state[name], Tensor) else torch.float32
+        return Float(dtype_name(dtype), space=wanted.arrays(name)[0].space)
+    codes = state.get(f"{name}_codes")
+    if codes is None or role is None:
+        return None
+    bits = "8bit" if codes.numel() == math.prod(layout.shape) else "4bit"
+    saved = roles.state_format(role, bits, "float32", layout.possible_block)
+    if torch_dtype(saved.arrays(name)[0]) != codes.dtype:
+        raise ValueError(
+            f"The codes of {name!r} ({codes.dtype}, shape {tuple(codes.shape)}) are not those of a parameter "
+            f"of shape {layout.shape}. Use the checkpoint of this model, as it was saved."
+        )
+    return saved
+
+
+def _evaluate(outputs: Mapping[Stored, Expr], tensors: Mapping[Stored, Tensor], layout: Layout) -> None:
+    if layout.device.type == "meta":
+        return
+    writes = [Output("store", *pair) for pair in outputs.items()]
+    dtype = "float64" if any(array.dtype == "float64" for array in tensors) else "float32"
+    kernel, arrays, scalars = linearise(writes, Space.ELEMENTS, dtype, lambda node: node.value)
+    grids: dict[int, Grid] = {0: layout.grid(Space.ELEMENTS)}
+    operands = [Tensors([tensors[array]], np.zeros(1, np.int64)) for array in arrays]
+    EAGER.bind(kernel, grids, layout.device)(operands, HostValues(lambda key: 0, 1).table(scalars))
+
+
+def _convert(state: Mapping[str, Any], name: str, layout: Layout, wanted: roles.Format) -> StateDict:
+    """One value in the wanted format, as new tensors; zero if the state lacks it."""
+    parts = {array: _allocate(array, layout) for array in wanted.arrays(name)}
+    if saved := _saved_format(state, name, layout):
+        sources = {array: _own_part(state.get(array.name), array, layout) for array in saved.arrays(name)}
+        if saved == wanted or (isinstance(wanted, Float) and name in state and wanted.dtype != "bfloat16"):
+            for part, source in zip(parts.values(), sources.values(), strict=True):
+                part.copy_(source)
+        else:
+            targets = {array._replace(name=f"new {array.name}"): part for array, part in parts.items()}
+            encoded = wanted.encode(saved.decode(name), noise(0))
+            _evaluate(dict(zip(targets, encoded, strict=True)), sources | targets, layout)
+    return {array.name: _distribute(part, array, layout) for array, part in parts.items()}
+
+
+def rebuilt(state: Mapping[str, Any], layout: Layout) -> StateDict:
+    """A copy of the state in the layout's formats and on its device. What is missing starts at zero."""
+    with torch.inference_mode(False), torch.no_grad():
+        result: StateDict = {"step": int(state.get("step", 0))}
+        for name, (_, wanted) in layout.program.states.items():
+            result |= _convert(state, name, layout, wanted)
+        for array in layout.program.arrays:
+            if array.name not in result:  # the weight's residual
+                part = _allocate(array, layout)
+                if array.name in state:
+                    part.copy_(_own_part(state[array.name], array, layout))
+                result[array.name] = _distribute(part, array, layout)
+    return result
+
+
+def missing(state: Mapping[str, Any], layout: Layout) -> list[str]:
+    return [name for name in layout.program.states if name not in state and f"{name}_codes" not in state]
+
+
+def decoded(state: Mapping[str, Any], layout: Layout, dtype: str) -> dict[str, Tensor]:
+    """Each of the rule's states as one float tensor, whatever format it is kept in."""
+    result: dict[str, Tensor] = {}
+    with torch.no_grad():
+        for name, (_, own) in layout.program.states.items():
+            result |= _convert(state, name, layout, Float(dtype, space=own.arrays(name)[0].space))
+    return result
+
+
+def copy_weights(state: StateDict, layout: Layout, weight: Tensor) -> None:
+    for name, (role, _) in layout.program.states.items():
+        if role is Role.WEIGHTS:
+            sharding.local(state[name]).copy_(weight)

@@ -1,0 +1,148 @@
+"""What a rule sees: one parameter's step as expressions, with storage formats out of sight."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ravine._expressions.expr import Expr, Space, Stored, host, load, position
+from ravine._expressions.functions import at_least, sqrt, total
+from ravine._formats import roles
+from ravine._formats.floats import Float, round_to_nearest
+from ravine._formats.noise import noise
+from ravine._formats.roles import Format, Role
+
+WEIGHT, GRAD = "weight", "grad"
+Transform = Callable[[Tensor, Mapping[str, Any]], Tensor]
+
+
+@dataclass(frozen=True)
+class Varying:
+    """Stands for a number, or a tuple of `count` numbers, that is read on every step."""
+
+    count: int = 0
+
+
+# Every option of a group: its value if that shapes the kernel, or else a Varying.
+Traits = tuple[tuple[str, Any], ...]
+
+
+class Options:
+    """A group's options: flags and names as they are, numbers as host values."""
+
+    lr: Expr
+    weight_decay: Expr  # to be multiplied by lr, whatever the group's decay_scaling
+    eps: Expr
+    betas: tuple[Expr, ...]
+
+    def __init__(self, traits: Traits, source: str = "option") -> None:
+        self._traits, self._source = traits, source
+
+    def __getattr__(self, name: str) -> Any:
+        value = dict(self._traits)[name]
+        if not isinstance(value, Varying):
+            return value
+        if value.count:
+            return tuple(host(self._source, name, index) for index in range(value.count))
+        return host(self._source, name, None)
+
+    @property
+    def next(self) -> "Options":
+        """The group as the rule's `_combine` leaves it after this step."""
+        return Options(self._traits, "next")
+
+
+class Variant(NamedTuple):
+    """Everything that a rule's kernels depend on."""
+
+    rule: Callable[["Step", Options], Expr]
+    traits: Traits
+    weight_dtype: str
+    grad_dtype: str
+    is_matrix: bool
+    block: int
+
+
+class State(NamedTuple):
+    role: Role | None
+    format: Format
+
+
+class Step:
+    """A rule reads these values and its state, stores new state, and returns the new weight.
+
+    It may take sums anywhere; the engine splits it into stages there.
+    """
+
+    def __init__(self, variant: Variant) -> None:
+        self._variant = variant
+        self._options = options = Options(variant.traits)
+        self._weight_format = roles.weight_format(variant.weight_dtype, options.weight_rounding)
+        self.states: dict[str, State] = {}
+        self.stores: dict[str, dict[Stored, Expr]] = {}
+        self.reports: dict[str, Expr] = {}
+        self.history_length = 0
+        self.depends_on_order = False
+
+        self.is_matrix = variant.is_matrix  # two dimensions or more
+        self.count = host("step")  # this parameter's steps, this one included
+        self.weight = self._weight_format.decode(WEIGHT)
+        self.grad = load(Stored(GRAD, variant.grad_dtype))
+        if options.max_grad_norm is not None:
+            squares = Expr("sum", (self.grad * self.grad,), space=Space.TENSOR, value="of all tensors")
+            self.grad = self.grad * (1 / at_least(sqrt(squares) / options.max_grad_norm, 1))
+
+    def state(self, name: str, role: Role) -> Expr:
+        """State with an entry for each weight. It starts at zero, or for Role.WEIGHTS as a copy."""
+        variant = self._variant
+        stored_as = roles.state_format(role, self._options.state_format, variant.weight_dtype, variant.block)
+        self.states[name] = State(role, stored_as)
+        return stored_as.decode(name)
+
+    def statistic(self, name: str, space: Space) -> Expr:
+        """State that is smaller than the weight, and so always at full precision. It starts at zero."""
+        stored_as = Float(roles.precision(self._variant.weight_dtype), space=space)
+        self.states[name] = State(None, stored_as)
+        return stored_as.decode(name)
+
+    def store(self, name: str, value: Expr) -> Expr:
+        """Returns the value unrounded: rounding touches only what is kept for the next step."""
+        stored_as = self._weight_format if name == WEIGHT else self.states[name].format
+        slot = 0 if name == WEIGHT else 1 + list(self.states).index(name)
+        encoded = stored_as.encode(value, noise(slot))
+        self.stores[name] = dict(zip(stored_as.arrays(name), encoded, strict=True))
+        return value
+
+    def report(self, name: str, term: Expr) -> None:
+        """Sums a term over every weight of the optimizer, for the rule's `_combine`."""
+        self.reports[name] = total(term)
+
+    def index(self) -> Expr:
+        """Each weight's index in the flattened whole tensor, modulo 2**31."""
+        self.depends_on_order = True
+        return position() & 0x7FFFFFFF
+
+    def history(self, length: int) -> Expr:
+        """Sets the length of statistics in Space.HISTORY, and gives their entries' indices."""
+        self.history_length = length
+        return position(Space.HISTORY)
+
+    def transform(self, function: Transform, value: Expr) -> Expr:
+        """Runs plain torch code on the whole value, as a bf16 tensor, between two kernels."""
+        self.depends_on_order = True
+        return Expr("call", (round_to_nearest(value, "bfloat16"),), space=Space.ELEMENTS, value=function)
+
+    @property
+    def arrays(self) -> tuple[Stored, ...]:
+        """Everything that is kept in the optimizer's state."""
+        kept = [array for name, state in self.states.items() for array in state.format.arrays(name)]
+        return (*kept, *self._weight_format.arrays(WEIGHT)[1:])
+
+
+def trace(variant: Variant) -> Step:
+    step = Step(variant)
+    weight = variant.rule(step, Options(variant.traits))
+    if weight is not step.weight:
+        step.store(WEIGHT, weight)
+    return step

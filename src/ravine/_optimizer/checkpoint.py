@@ -1,0 +1,71 @@
+"""Checks a saved state dict against a live optimizer, and brings it into that one's formats."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from ravine._engine import state
+from ravine._engine.state import StateDict
+from ravine._optimizer.settings import Group, parsed
+
+if TYPE_CHECKING:
+    from ravine._optimizer.base import RuleOptimizer
+
+# Both are group keys, since distributed checkpoint drops every other top-level entry.
+RULE_KEY, VERSION_KEY = "ravine_rule", "ravine_format"
+FORMAT_VERSION = 1
+_KEPT_FROM_LIVE = ("state_format", "backend")
+
+
+def _check_fit(optimizer: RuleOptimizer, saved_groups: list[Group]) -> None:
+    for group in saved_groups:
+        if (rule := group.get(RULE_KEY)) != optimizer._name:
+            raise ValueError(
+                f"This checkpoint was saved by {rule}, and cannot be loaded into {optimizer._name}. "
+                f"Resume with {rule}, or load only the model's weights."
+            )
+        if (version := group.get(VERSION_KEY)) not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(
+                f"This checkpoint has format {version!r}, and this ravine reads formats up to "
+                f"{FORMAT_VERSION}. Upgrade ravine."
+            )
+    saved, live = (
+        [len(group["params"]) for group in groups] for groups in (saved_groups, optimizer.param_groups)
+    )
+    if saved != live:
+        raise ValueError(
+            f"The checkpoint's groups hold {saved} parameters, but this optimizer's hold {live}. "
+            "Build the optimizer with the same groups as the run that saved it."
+        )
+
+
+def restore(
+    optimizer: RuleOptimizer, saved: Mapping[str, Any]
+) -> tuple[list[Group], dict[Tensor, StateDict]]:
+    """The groups and the state to install. Changes nothing, and shares no memory with `saved`."""
+    if not {"state", "param_groups"} <= saved.keys():
+        raise ValueError(
+            f"An optimizer's state dict has the keys 'state' and 'param_groups', not {list(saved)[:8]}. "
+            "Pass the entry that optimizer.state_dict() made."
+        )
+    _check_fit(optimizer, saved["param_groups"])
+    groups, states = [], {}
+    for saved_group, live in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+        lacking = {name: live[name] for name in optimizer._parsers() if name not in saved_group}
+        kept = {name: live[name] for name in _KEPT_FROM_LIVE}
+        group = parsed({**saved_group, **lacking, **kept, VERSION_KEY: FORMAT_VERSION}, optimizer._parsers())
+        optimizer._check_group(group)
+        groups.append(group)
+        for key, param in zip(saved_group["params"], live["params"], strict=True):
+            if saved_state := saved["state"].get(key):
+                layout = optimizer._layout(param, group)
+                if (absent := state.missing(saved_state, layout)) and saved_state.get("step"):
+                    raise ValueError(
+                        f"The checkpoint has {list(saved_state)} for a parameter of shape {layout.shape}, "
+                        f"which needs {absent} too. Use the checkpoint of this model, as it was saved."
+                    )
+                states[param] = state.rebuilt(saved_state, layout)
+    return groups, states
