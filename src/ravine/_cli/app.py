@@ -2,9 +2,20 @@
 
 import typer
 
+from ravine._cli.bench import bench
+from ravine._cli.check import check
+from ravine._cli.compare import compare
+from ravine._cli.translate import translate
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.callback()
 def main() -> None:
     """Fused PyTorch optimizers at any state precision."""
+
+
+app.command()(compare)
+app.command()(translate)
+app.command()(check)
+app.command()(bench)

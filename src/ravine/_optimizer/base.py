@@ -212,7 +212,7 @@ class RuleOptimizer(MonitorMetrics):
     def step_in_backward(self, accumulation_steps: int = 1) -> None:
         """From now on, updates each parameter as soon as its gradient is complete, and frees that gradient.
 
-        The loop stays as it is. With `accumulation_steps` backward passes to a step, the last of them updates.
+        The loop stays as it is. Of the `accumulation_steps` backward passes of a step, the last updates.
         """
         hooks = BackwardHooks(self, whole(1)("accumulation_steps", accumulation_steps))
         if self._backward:

@@ -62,7 +62,8 @@ class ScheduleFreeAdamW(RuleOptimizer):
 
     @staticmethod
     def _rule(x: Step, o: Options) -> Expr:
-        (beta1, beta2), lr = o.betas, o.next.scheduled_lr
+        beta1, beta2 = o.betas
+        lr: Expr = o.next.scheduled_lr
         share = where(o.next.weight_sum > 0, 1 - o.weight_sum / o.next.weight_sum, 0)
         v = x.store("exp_avg_sq", average(x.state("exp_avg_sq", Role.SQUARES), x.grad * x.grad, beta2))
         root = sqrt(1 - beta2**o.next.k)

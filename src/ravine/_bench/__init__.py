@@ -1,0 +1,1 @@
+"""Times optimizer steps beside their peers."""

@@ -1,0 +1,59 @@
+"""The benchmark's rows."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from ravine import _rules as rules
+
+
+class Case(NamedTuple):
+    build: Callable[..., torch.optim.Optimizer]
+    # The least that the rule must read and write for each weight. A sum that the update waits for
+    # costs a second pass over what that update needs.
+    bytes_moved: float
+    peers: tuple[str, ...] = ()
+    dtype: torch.dtype = torch.float32
+    shapes: str | None = None  # None: the model's
+
+
+_ADAMW = ("torch foreach AdamW", "torch.compile AdamW")
+_LION, _LAMB = ("lion-pytorch", "optimi Lion"), ("timm Lamb", "torch-optimizer Lamb")
+_BF16 = torch.bfloat16
+_8BIT, _4BIT = 2 * (1 + 2 / 32), 2 * (0.5 + 2 / 32)  # one state's codes and scales, read and written
+
+CASES = {
+    "adamw": Case(rules.AdamW, 28, _ADAMW),
+    "lion": Case(rules.Lion, 20, _LION),
+    "lamb": Case(rules.Lamb, 40, _LAMB),
+    "prodigy": Case(rules.Prodigy, 48, ("prodigyopt",)),
+    "adafactor": Case(rules.Adafactor, 20, ("transformers Adafactor", "torch Adafactor")),
+    "sgd": Case(partial(rules.SGD, momentum=0.9), 20, ("torch fused SGD",)),
+    "adagrad": Case(rules.Adagrad, 20, ("torch fused Adagrad",)),
+    "dadapt-adam": Case(rules.DAdaptAdam, 36, ("dadaptation Adam",)),
+    "dadapt-lion": Case(rules.DAdaptLion, 28, ("dadaptation Lion",)),
+    "clip-lion": Case(rules.ClipLion, 24),
+    "adalr-lion": Case(rules.AdaLRLion, 28),
+    "schedule-free": Case(rules.ScheduleFreeAdamW, 28, ("schedulefree",)),
+    "ademamix": Case(rules.AdEMAMix, 36, ("bitsandbytes AdEMAMix",)),
+    "adamw-caution": Case(partial(rules.AdamW, caution=True), 36),
+    # Without its matrix products: it writes the bf16 matrix, normalises it in place and reads it back.
+    "muon-no-products": Case(partial(rules.Muon, ns_steps=0), 30),
+    "adamw-bf16": Case(rules.AdamW, 14, ("torch fused AdamW",), _BF16),
+    "adamw-compensated": Case(partial(rules.AdamW, weight_rounding="compensated"), 16, (), _BF16),
+    "adamw-8bit": Case(
+        partial(rules.AdamW, state_format="8bit"), 6 + 2 * _8BIT, ("bitsandbytes AdamW8bit",), _BF16
+    ),
+    "lion-8bit": Case(partial(rules.Lion, state_format="8bit"), 6 + _8BIT, ("bitsandbytes Lion8bit",), _BF16),
+    "adamw-4bit": Case(partial(rules.AdamW, state_format="4bit"), 6 + 2 * _4BIT, (), _BF16),
+    "lion-4bit": Case(partial(rules.Lion, state_format="4bit"), 6 + _4BIT, (), _BF16),
+    "adamw-lora": Case(rules.AdamW, 28, _ADAMW[:1], shapes="lora"),
+    "lamb-lora": Case(rules.Lamb, 40, _LAMB, shapes="lora"),
+    "adamw-host": Case(rules.AdamW, 28, shapes="host"),
+    "lamb-host": Case(rules.Lamb, 40, shapes="host"),
+    "lion-eager": Case(partial(rules.Lion, backend="eager"), 20, _LION),
+    "lamb-eager": Case(partial(rules.Lamb, backend="eager"), 40, _LAMB),
+    "prodigy-eager": Case(partial(rules.Prodigy, backend="eager"), 48, ("prodigyopt",)),
+}

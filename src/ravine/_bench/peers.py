@@ -1,0 +1,52 @@
+"""The other packages' optimizers, by the labels that the benchmark prints."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Peer(NamedTuple):
+    module: str
+    name: str
+    options: tuple[tuple[str, Any], ...] = ()
+    compiled: bool = False
+
+    def build(self, params: Sequence[torch.Tensor]) -> torch.optim.Optimizer | None:
+        """None if the package is not installed."""
+        os.environ.setdefault("HF_HUB_OFFLINE", "1")  # bitsandbytes would look for kernels on the Hub
+        try:
+            cls = getattr(importlib.import_module(self.module), self.name)
+        except ImportError:
+            return None
+        optimizer: Any = cls(params, **dict(self.options))
+        getattr(optimizer, "train", lambda: None)()
+        if self.compiled:
+            optimizer.step = torch.compile(optimizer.step)
+        return optimizer  # type: ignore[no-any-return]
+
+
+_FUSED, _SMALL_LR = (("fused", True),), (("lr", 1e-4),)
+BASELINE = Peer("torch.optim", "AdamW", _FUSED)
+PEERS = {
+    "torch fused AdamW": BASELINE,
+    "torch foreach AdamW": Peer("torch.optim", "AdamW", (("foreach", True),)),
+    "torch.compile AdamW": Peer("torch.optim", "AdamW", (("foreach", True),), compiled=True),
+    "torch fused SGD": Peer("torch.optim", "SGD", (*_FUSED, ("momentum", 0.9))),
+    "torch fused Adagrad": Peer("torch.optim", "Adagrad", _FUSED),
+    "lion-pytorch": Peer("lion_pytorch", "Lion"),
+    "optimi Lion": Peer("optimi", "Lion", _SMALL_LR),
+    "timm Lamb": Peer("timm.optim", "Lamb", (("max_grad_norm", None),)),
+    "torch-optimizer Lamb": Peer("torch_optimizer", "Lamb"),
+    "prodigyopt": Peer("prodigyopt", "Prodigy"),
+    "transformers Adafactor": Peer("transformers.optimization", "Adafactor"),
+    "torch Adafactor": Peer("torch.optim", "Adafactor"),
+    "dadaptation Adam": Peer("dadaptation", "DAdaptAdam"),
+    "dadaptation Lion": Peer("dadaptation", "DAdaptLion"),
+    "schedulefree": Peer("schedulefree", "AdamWScheduleFree"),
+    "bitsandbytes AdEMAMix": Peer("bitsandbytes.optim", "AdEMAMix"),
+    "bitsandbytes AdamW8bit": Peer("bitsandbytes.optim", "AdamW8bit"),
+    "bitsandbytes Lion8bit": Peer("bitsandbytes.optim", "Lion8bit"),
+}
