@@ -1,6 +1,6 @@
 """Small training tasks of four kinds. Each takes a few seconds a run on one core.
 
-`TASKS[name]()` builds one, and `ADAMW_LR[name]` is the best lr of a sweep for AdamW clipped at 1.
+`TASKS[name]()` builds one, and `ADAMW_LR[name]` is near the best lr for AdamW clipped at 1.
 """
 
 import copy
@@ -106,12 +106,11 @@ class AdaptedLayer(nn.Module):
 @cache
 def _pretrained_features(length=16, windows=1536, classes=128):
     """The input of MiniLM's second layer for windows of text, and for each token the one that follows it."""
-    from transformers import AutoModel, AutoTokenizer
+    from transformers import AutoModel, AutoTokenizer, logging
 
+    logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(PRETRAINED)
-    model = AutoModel.from_pretrained(
-        PRETRAINED, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, add_pooling_layer=False
-    )
+    model = AutoModel.from_pretrained(PRETRAINED, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     text = without_repeats(python_documentation()).decode()
     tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
     rows = tokens.unfold(0, length + 1, length)

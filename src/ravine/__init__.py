@@ -1,5 +1,6 @@
 """Fused PyTorch optimizers at any state precision."""
 
+from ravine._advice.doctor import Doctor
 from ravine._advice.translate import translate
 from ravine._config.factory import create, from_config, get_optimizer
 from ravine._config.lookup import names
@@ -31,6 +32,7 @@ __all__ = [
     "AdamW",
     "DAdaptAdam",
     "DAdaptLion",
+    "Doctor",
     "Lamb",
     "Lion",
     "Muon",

@@ -61,7 +61,7 @@ def train(
     checkpoints = {math.ceil(task.steps * (index + 1) / evaluations) for index in range(evaluations)}
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        worker = task.build_model().train()
+        worker = new_model(task)
         model = worker if weight_dtype is None else copy.deepcopy(worker).to(weight_dtype)
         run = Run(model, build_optimizer(model))
         schedule = LambdaLR(run.optimizer, lambda done: lr_factor(done, task.steps, warmup, decay))
@@ -73,9 +73,9 @@ def train(
                 before_step(run)
             if clip is not None:
                 nn.utils.clip_grad_norm_(model.parameters(), clip)
-            started = time.perf_counter()
+            started = _clock(model)
             run.optimizer.step()
-            run.step_seconds.append(time.perf_counter() - started)
+            run.step_seconds.append(_clock(model) - started)
             stop = after_step is not None and after_step(run) is True
             if stop or run.step in checkpoints:
                 run.validation[run.step] = _validate(task, run, worker)
@@ -85,11 +85,26 @@ def train(
     return run
 
 
+def new_model(task: Task) -> nn.Module:
+    model = task.build_model()
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"The task's build_model must return a torch.nn.Module, not {type(model).__name__}.")
+    return model.train()
+
+
 def lr_factor(done: int, steps: int, warmup: float, decay: bool) -> float:
     rising = round(warmup * steps)
     if done < rising:
         return (done + 1) / rising
     return (steps - done) / max(1, steps - rising) if decay else 1.0
+
+
+def _clock(model: nn.Module) -> float:
+    """The time once the model's device has finished its queued work."""
+    device = next(model.parameters()).device
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
 
 
 def _cycle(batches: Iterable[Any]) -> Iterator[Any]:

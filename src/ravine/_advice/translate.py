@@ -1,0 +1,229 @@
+"""Translates an optimizer's settings into those of another rule."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+
+from ravine import _rules as rules
+from ravine._advice.translate_measure import SETTLED_STEPS, measure, trainable
+from ravine._advice.translate_source import Source, adamw_lr, decay_per_step, family_of, peak_lr
+from ravine._advice.translate_targets import TARGETS, Plan, Setting, rounded
+from ravine._config.lookup import find_recipe
+from ravine._config.recipes import Recipe, rule_defaults
+from ravine._optimizer.options import POSITIVE
+
+_TARGET_RULES = (rules.AdamW, rules.Lion, rules.Lamb, rules.Adafactor, rules.Prodigy, rules.Muon)
+# When the rule stays the same, every option is kept but these, which are set anew or belong to the name.
+_NOT_KEPT = (
+    *("lr", "weight_decay", "decay_scaling", "decoupled_weight_decay", "max_grad_norm", "variant"),
+    *("state_format", "weight_rounding", "backend", "foreach", "fused", "use_triton", "fsdp_in_use"),
+)
+
+
+class Translation(dict[str, Any]):
+    """Options for `ravine.create`. `print` shows each with its reason.
+
+    Attributes:
+        reasons: One line for each option.
+        notes: What lies outside the optimizer, such as the schedule.
+        groups: The old parameter groups, each with its own translated `lr` and `weight_decay`. If they
+            differ, pass these to `create` in place of the model.
+    """
+
+    def __init__(
+        self, settings: Mapping[str, Setting], notes: list[str], groups: list[dict[str, Any]]
+    ) -> None:
+        super().__init__({key: setting.value for key, setting in settings.items()})
+        self.reasons = {key: setting.reason for key, setting in settings.items()}
+        self.notes = notes
+        self.groups = groups
+
+    def __str__(self) -> str:
+        lines = [f"{key}={value!r}  # {self.reasons.get(key, 'yours')}" for key, value in self.items()]
+        return "\n".join([*lines, *self.notes])
+
+
+def translate(optimizer: Optimizer, to: str, *, batch_ratio: float = 1.0) -> Translation:
+    """The options with which the rule `to` trains as `optimizer` does.
+
+        options = ravine.translate(adamw, "lion")
+        lion = ravine.create("lion", model, **options)
+
+    They are for a run from the start, with the same schedule. The optimizer is not changed. After 50 steps
+    or so its measured updates and gradients are used; before, their expected sizes. With sharded weights,
+    call this on every rank.
+
+    Args:
+        optimizer: Of ravine, torch or another package. Under a scheduler, its peak lr is translated.
+        to: A name for `create` of AdamW, Lion, LAMB, Adafactor, Prodigy or Muon.
+        batch_ratio: The new batch size over the old. The step size grows with its square root.
+    """
+    target = find_target(to)
+    batch_ratio = POSITIVE("batch_ratio", batch_ratio)
+    optimizer = _unwrapped(optimizer)
+    groups = [group for group in optimizer.param_groups if trainable(group)]
+    if not groups:
+        raise ValueError("The optimizer has no trainable parameters.")
+    family, measured = family_of(type(optimizer)), measure(optimizer)
+    sources = [Source(family, _values(optimizer, each), measured, _typical_shape(each)) for each in groups]
+    main = max(sources, key=_rank)
+    translator = Translator.plan(main, target, batch_ratio)
+    options = [translator.group_options(source) for source in sources]
+    notes = [schedule_advice(batch_ratio)]
+    if not measured.has_run and family == "adam":
+        notes.append(f"The optimizer has run under {SETTLED_STEPS} steps, so its update size is an estimate.")
+    if any(each != options[0] for each in options):
+        notes.append("The groups differ and these are the largest one's options: pass .groups to create.")
+        if target.rule is rules.Muon:
+            notes[-1] += (
+                " Muon cannot tell embeddings and the output layer in them: give those use_muon=False."
+            )
+    if any(each["lr"] != options[0]["lr"] for each in options):
+        warnings.warn(notes[-1], stacklevel=2)
+    new_groups = [{"params": list(old["params"]), **new} for old, new in zip(groups, options, strict=True)]
+    return Translation(translator.settings(), notes, new_groups)
+
+
+def find_target(name: str, dialect: str | None = None) -> Recipe:
+    recipe = find_recipe(name, dialect)
+    if recipe.rule not in (*_TARGET_RULES, rules.AdaLRLion, rules.ClipLion):
+        choices = ", ".join(rule.__name__.lower() for rule in _TARGET_RULES)
+        raise ValueError(f"Cannot translate to {name!r}. Choose from: {choices}, or a form such as lion8bit.")
+    return recipe
+
+
+@dataclass(frozen=True)
+class Translator:
+    """One translation, worked out for the main group and applied to the others in proportion."""
+
+    source: Source
+    target: Recipe
+    result: Plan
+    # The factor that a change of batch size puts on the step size.
+    scale: float
+
+    @classmethod
+    def plan(cls, source: Source, target: Recipe, batch_ratio: float) -> "Translator":
+        if not (source.lr or source.values.get("relative_step")):
+            raise ValueError("The lr is 0, so there is no step size to translate. Set it to its peak first.")
+        family, scale = family_of(target.rule), math.sqrt(batch_ratio)
+        scaling = "" if batch_ratio == 1 else f" x sqrt({batch_ratio:g}) for the batch"
+        if family == source.family and family not in ("adam", "adafactor"):
+            return cls(source, target, _same_rule(source, target, scale, scaling), scale)
+        lr, origin = adamw_lr(source)
+        if source.family != "adam":
+            origin = f"AdamW's lr {lr:.3g} (from {origin})"
+        return cls(source, target, TARGETS[family](source, lr * scale, origin + scaling), scale)
+
+    def settings(self) -> dict[str, Setting]:
+        lr, *others = self.result.settings.items()
+        settings = dict([lr, ("weight_decay", self._decay(self.source)), *others])
+        if clip := self.source.values.get("max_grad_norm"):
+            settings.setdefault("max_grad_norm", Setting(float(clip), "unchanged"))
+        if self.source.values.get("maximize"):
+            if "maximize" not in rule_defaults(self.target.rule):
+                raise ValueError(
+                    f"{self.target.rule.__name__} has no maximize=True. Negate the loss instead."
+                )
+            settings["maximize"] = Setting(True, "unchanged")
+        return settings
+
+    def group_options(self, group: Source) -> dict[str, Any]:
+        lr = rounded(self.result.settings["lr"].value * self._share(group))
+        return {"lr": lr, "weight_decay": self._decay(group).value}
+
+    def _share(self, group: Source) -> float:
+        return group.lr / self.source.lr if self.source.lr else 1.0
+
+    def _decay(self, group: Source) -> Setting:
+        by_schedule = self.target.options.get("decay_scaling") == "schedule"
+        if not self.result.decay_lr and not by_schedule:
+            return Setting(float(group.values.get("weight_decay") or 0.0), "unchanged")
+        removed, doubt = decay_per_step(group)
+        if not removed:
+            return Setting(0.0, "there was no decay")
+        removed *= self.scale
+        kept = f"removes {removed:.3g} of each weight a step, " + (
+            "as before" if self.scale == 1 else "scaled with the step size"
+        )
+        if by_schedule:
+            return Setting(rounded(removed), f"{kept}; this name does not multiply it by lr{doubt}")
+        return Setting(rounded(removed / (self.result.decay_lr * self._share(group))), kept + doubt)
+
+
+def _same_rule(source: Source, target: Recipe, scale: float, scaling: str) -> Plan:
+    """Settings that work with a rule need no detour through AdamW."""
+    if source.family == "prodigy":
+        lr = Setting(source.lr, "unchanged: Prodigy finds the step size for the batch")
+    else:
+        lr = Setting(rounded(source.lr * scale), f"the peak lr {source.lr:g}{scaling}")
+    kept = {
+        key: Setting(tuple(value) if isinstance(value, list) else value, "unchanged")
+        for key, default in rule_defaults(target.rule).items()
+        if key not in _NOT_KEPT
+        and (value := source.values.get(key, default)) != target.options.get(key, default)
+    }
+    # A decay_lr of 0 keeps weight_decay as it is, which is right unless its convention changes.
+    by_schedule = source.values.get("decay_scaling") == "schedule"
+    step_size = adamw_lr(source)[0] if by_schedule and source.family == "lamb" else source.lr
+    return Plan({"lr": lr, **kept}, step_size * scale if by_schedule else 0.0)
+
+
+def schedule_advice(batch_ratio: float, steps: float | None = None, warmup_steps: float | None = None) -> str:
+    """As in the LAMB paper, the warm-up keeps its steps, so at equal samples its share of the run grows."""
+    if batch_ratio == 1:
+        if warmup_steps:
+            return f"Schedule: keep yours, with its warm-up of {warmup_steps:,.0f} steps."
+        return "Schedule: keep yours; if it has no warm-up, add a linear one over 5 to 10% of the steps."
+    if not steps:
+        length = f"{warmup_steps:,.0f} steps" if warmup_steps else "as many steps as before"
+        return (
+            f"Schedule: for the same samples, divide the steps by {batch_ratio:g}. Warm up linearly for "
+            f"{length}, but for at most 30% of the run; then decay linearly to 0."
+        )
+    total = math.ceil(steps / batch_ratio)
+    warmup = math.ceil(min(warmup_steps or 0.1 * total, 0.3 * total))
+    return (
+        f"Schedule: {total:,} steps see the same samples. Warm up linearly for {warmup:,} steps, "
+        "then decay linearly to 0."
+    )
+
+
+def _unwrapped(optimizer: Any) -> Optimizer:
+    """accelerate and Lightning hand out wrappers."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer) and inner is not optimizer:
+        optimizer = inner
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"translate takes an optimizer, not {type(optimizer).__name__}. "
+            "For a config, use the command `ravine translate`."
+        )
+    return optimizer
+
+
+def _values(optimizer: Optimizer, group: Mapping[str, Any]) -> dict[str, Any]:
+    """The group, with what other packages keep elsewhere or under other names."""
+    values = dict(group)
+    values.setdefault("max_grad_norm", getattr(optimizer, "max_grad_norm", None))
+    if "betas" not in values and values.get("beta1") is not None and "beta2" in values:
+        values["betas"] = (values["beta1"], values["beta2"])
+    # Composer and llm-foundry, lion-pytorch, optimi.
+    composers = type(optimizer).__name__.startswith("Decoupled")
+    if composers or getattr(optimizer, "decoupled_wd", False) or values.get("decouple_lr"):
+        values["decay_scaling"] = "schedule"
+        values["decay_base_lr"] = getattr(optimizer, "_init_lr", values.get("max_lr"))
+    return values
+
+
+def _typical_shape(group: Mapping[str, Any]) -> tuple[int, int] | None:
+    shapes = [(len(each), each.numel() // len(each)) for each in trainable(group) if each.ndim > 1]
+    return sorted(shapes, key=lambda shape: shape[1])[len(shapes) // 2] if shapes else None
+
+
+def _rank(source: Source) -> tuple[bool, int]:
+    """The main group is the largest that moves."""
+    return peak_lr(source.values) > 0, sum(param.numel() for param in trainable(source.values))

@@ -1,0 +1,87 @@
+"""Prints a translated block as YAML, TOML or JSON, with the reasons as comments where there are any."""
+
+import json
+import math
+import re
+from typing import Any
+
+from ravine._advice.translate_config import Block
+from ravine._advice.translate_targets import Setting
+
+# The keys under which a tool takes options as `key=value` text, not as a mapping.
+_LIST_KEY, _STRING_KEY = "optimizer_args", "optim_args"
+
+
+def write_block(block: Block, syntax: str) -> str:
+    """`syntax` is "yaml", "toml" or "json"."""
+    tree = _nest(block)
+    if syntax == "json":
+        return json.dumps(_values(tree), indent=2)
+    return "\n".join(_lines(tree, syntax == "toml"))
+
+
+def _nest(block: Block) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for (*parents, key), setting in block.entries.items():
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[key] = setting
+    return tree
+
+
+def _pairs(options: dict[str, Setting], quote: bool) -> list[str]:
+    """kohya reads each value as a Python literal; Trainer takes it as it stands."""
+    spell = repr if quote else str
+    return [f"{key}={spell(each.value)}".replace(" ", "") for key, each in options.items()]
+
+
+def _values(tree: dict[str, Any]) -> dict[str, Any]:
+    plain: dict[str, Any] = {}
+    for key, node in tree.items():
+        if isinstance(node, Setting):
+            plain[key] = node.value
+        elif key == _LIST_KEY:
+            plain[key] = _pairs(node, quote=True)
+        else:
+            plain[key] = ",".join(_pairs(node, quote=False)) if key == _STRING_KEY else _values(node)
+    return plain
+
+
+def _lines(tree: dict[str, Any], toml: bool, prefix: str = "") -> list[str]:
+    equals = " = " if toml else ": "
+    lines = []
+    for key, node in tree.items():
+        start = f"{prefix}{key}{equals}"
+        if isinstance(node, Setting):
+            lines.append(_commented(start + _literal(node.value, toml), node.reason))
+        elif key == _LIST_KEY:
+            items = zip(_pairs(node, quote=True), node.values(), strict=True)
+            lines += [f"{start}[", *(_commented(f"  {_literal(x, toml)},", y.reason) for x, y in items), "]"]
+        elif key == _STRING_KEY:
+            lines += [f"# {option}: {each.reason}" for option, each in node.items()]
+            lines.append(start + _literal(",".join(_pairs(node, quote=False)), toml))
+        elif toml:
+            lines += _lines(node, toml, f"{prefix}{key}.")
+        else:
+            lines += [start.rstrip(), *_lines(node, toml, prefix + "  ")]
+    return lines
+
+
+def _commented(line: str, reason: str) -> str:
+    return f"{line}  # {reason}" if reason else line
+
+
+def _literal(value: Any, toml: bool) -> str:
+    match value:
+        case float() if math.isfinite(value):
+            # YAML 1.1 reads 1e-05, without a point, as text.
+            return re.sub(r"^(\d+)e", r"\1.0e", repr(value))
+        case list() | tuple():
+            return f"[{', '.join(_literal(item, toml) for item in value)}]"
+        case dict():
+            items = (f"{key}{' =' if toml else ':'} {_literal(item, toml)}" for key, item in value.items())
+            return f"{{{', '.join(items)}}}"
+        case None if toml:
+            return '"none"'
+    return json.dumps(value, ensure_ascii=not str(value).isprintable())

@@ -1,0 +1,34 @@
+"""`ravine translate`."""
+
+from typing import Annotated
+
+import typer
+
+from ravine._advice.translate_config import translate_config
+from ravine._advice.translate_text import write_block
+from ravine._cli.check import ConfigArgument, DialectOption
+from ravine._cli.errors import user_errors
+from ravine._config.reading import read_config
+
+
+def translate(
+    config: ConfigArgument,
+    to: Annotated[str, typer.Option(help="lion, lamb, adafactor, prodigy, muon or adamw; lion8bit too.")],
+    batch_ratio: Annotated[float, typer.Option(help="The new batch size over the old.")] = 1.0,
+    weight_rms: Annotated[
+        float | None, typer.Option(help="RMS of a typical weight matrix, for LAMB. Default: 0.02.")
+    ] = None,
+    dialect: DialectOption = None,
+) -> None:
+    """Print a config's optimizer settings for another rule, with a reason for each."""
+    with user_errors():
+        found = read_config(config, dialect)
+        block = translate_config(found, to, batch_ratio=batch_ratio, weight_rms=weight_rms)
+    syntax = {".toml": "toml", ".json": "json"}.get(config.suffix.lower(), "yaml")
+    typer.echo(write_block(block, syntax))
+    remarks = [f"Remove: {', '.join(block.obsolete)}."] if block.obsolete else []
+    if syntax == "json":
+        # JSON has no comments.
+        reasons = [f"{path[-1]}: {each.reason}" for path, each in block.entries.items() if each.reason]
+        remarks = reasons + remarks
+    typer.echo("\n" + "\n".join(f"# {line}" for line in (*remarks, *block.notes)))

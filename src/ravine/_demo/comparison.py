@@ -1,0 +1,179 @@
+"""Trains one task once for each optimizer."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from ravine._demo.entries import Entry, EntrySpec, read_entries
+from ravine._demo.sweep import best_lr, has_diverged, sweep_lr
+from ravine._demo.task import Task
+from ravine._demo.text import text_task
+from ravine._demo.training import Run, new_model, train
+from ravine._optimizer.options import NON_NEGATIVE, Range, optional, whole
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+DEMO_STEPS = 300
+SWEEP_SHORTENING = 3
+CURVE_POINTS = 10
+
+
+@dataclass(frozen=True)
+class Result:
+    """One optimizer's run; after a sweep, its best run."""
+
+    label: str
+    options: Mapping[str, Any]
+    # Infinite if the run diverged.
+    validation_loss: float
+    # Validation loss by step.
+    curve: Mapping[int, float]
+    state_bytes: int
+    # The median time of `optimizer.step()`.
+    step_seconds: float
+    # Validation loss by lr, for each run of a sweep.
+    trials: Mapping[float, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`print` shows it as a table."""
+
+    results: list[Result]
+    steps: int
+    trainable_weights: int
+
+    def save_plot(self, path: str | os.PathLike[str]) -> None:
+        """Draws validation loss against step or, after a sweep, against lr."""
+        from ravine._demo.plot import draw
+
+        draw(self).savefig(path, dpi=130)
+
+    def __str__(self) -> str:
+        from ravine._demo.table import as_text
+
+        return as_text(self)
+
+
+def compare(
+    optimizers: Iterable[EntrySpec] | Mapping[str, Mapping[str, Any]] | None = None,
+    task: Task | None = None,
+    *,
+    steps: int | None = None,
+    sweep: bool = False,
+    seed: int = 0,
+    max_grad_norm: float | None = 1.0,
+    weight_dtype: torch.dtype | None = None,
+    progress: bool = True,
+) -> Comparison:
+    """Trains `task` with each optimizer and with `torch.optim.AdamW`, from the same weights and batches.
+
+    The lr rises over the first tenth of a run, then falls linearly to 0. A run that diverges ends early.
+
+    Args:
+        optimizers: Names for `ravine.create`, each alone, as "lion:lr=3e-4" or as `("lion", {"lr": 3e-4})`.
+            Options that are not given have values that suit the default task. "torch" names the baseline.
+        task: By default a small GPT on the text of Python's documentation.
+        steps: The length of each run. By default the task's, or a third of that in a sweep.
+        sweep: Looks for each optimizer's best lr, in steps of a factor of 3.
+        seed: Seeds the weights and the order of the batches.
+        max_grad_norm: The training loop clips gradients to this norm. 0 or None turns that off.
+        weight_dtype: The type in which the optimizers get weights and gradients, such as `torch.bfloat16`.
+        progress: Shows a progress bar on a terminal.
+    """
+    from ravine._demo.table import progress_bar
+
+    task = text_task(steps=DEMO_STEPS) if task is None else task
+    if not isinstance(task, Task):
+        raise TypeError(f"task must be a ravine.Task, not {type(task).__name__}.")
+    if steps is None:
+        steps = math.ceil(task.steps / SWEEP_SHORTENING) if sweep else task.steps
+    task = replace(task, steps=steps)
+    entries = read_entries(optimizers)
+    trainer = _Trainer(
+        task=task,
+        seed=whole(0)("seed", Range(0, 2**32)("seed", seed)),
+        clip=optional(NON_NEGATIVE)("max_grad_norm", max_grad_norm) or None,
+        weight_dtype=weight_dtype,
+        bar=progress_bar(visible=progress),
+    )
+    trainable_weights = _try_building(task, entries, sweep)
+    with trainer.bar:
+        results = [trainer.sweep(entry) if sweep else trainer.run(entry) for entry in entries]
+    return Comparison(results, task.steps, trainable_weights)
+
+
+def _try_building(task: Task, entries: list[Entry], sweep: bool) -> int:
+    """Refuses a wrong option before the first run, and counts the trainable weights."""
+    with torch.random.fork_rng():
+        model = new_model(task)
+        if new_model(task) is model:
+            raise ValueError(
+                "The task's build_model returned the same model twice: each run needs a new one."
+            )
+    for entry in entries:
+        entry.build(model)
+        if sweep and not _stated_lr(entry):
+            raise ValueError(f"{entry.label} has no lr to sweep from. Give one above 0, or leave it out.")
+    return sum(param.numel() for param in model.parameters() if param.requires_grad)
+
+
+def _stated_lr(entry: Entry) -> float | None:
+    lr: float | None = optional(NON_NEGATIVE)("lr", entry.options.get("lr"))
+    return lr
+
+
+@dataclass(frozen=True)
+class _Trainer:
+    task: Task
+    seed: int
+    clip: float | None
+    weight_dtype: torch.dtype | None
+    bar: "Progress"
+
+    def run(self, entry: Entry, note: str = "") -> Result:
+        row = self.bar.add_task(entry.label + note, total=self.task.steps, loss=math.nan)
+
+        def after_step(run: Run) -> bool:
+            self.bar.update(row, completed=run.step, loss=run.losses[-1])
+            return has_diverged(run.losses)
+
+        run = train(
+            self.task,
+            entry.build,
+            seed=self.seed,
+            clip=self.clip,
+            decay=not entry.is_schedule_free,
+            weight_dtype=self.weight_dtype,
+            evaluations=CURVE_POINTS,
+            after_step=after_step,
+        )
+        loss = math.inf if has_diverged(run.losses) else run.final_loss
+        size = state_bytes(run.optimizer)
+        return Result(entry.label, entry.options, loss, run.validation, size, median(run.step_seconds))
+
+    def sweep(self, entry: Entry) -> Result:
+        results: dict[float, Result] = {}
+
+        def loss_at(lr: float) -> float:
+            results[lr] = self.run(entry.with_lr(lr), f" at lr {lr:g}")
+            self.bar.remove_task(self.bar.task_ids[-1])
+            return results[lr].validation_loss
+
+        trials = sweep_lr(loss_at, _stated_lr(entry) or 0.0)
+        best = results[best_lr(trials)]
+        label = f"{entry.label} at lr {best.options['lr']:g}"
+        self.bar.add_task(label, total=1, completed=1, loss=best.validation_loss)
+        return replace(best, trials=trials)
+
+
+def state_bytes(optimizer: Optimizer) -> int:
+    values = (value for state in optimizer.state.values() for value in state.values())
+    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
