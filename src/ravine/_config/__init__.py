@@ -1,0 +1,1 @@
+"""Names, each ecosystem's dialect, and whole training configs."""

@@ -1,0 +1,115 @@
+"""Settles a name and the user's options into a rule and its constructor's arguments."""
+
+import re
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ravine._config.lookup import dialect_table, find_recipe, fold
+from ravine._config.names import NATIVE
+from ravine._config.recipes import Recipe, parse_options, rule_defaults
+from ravine._config.tree import same
+from ravine._optimizer.options import parse_flag, suggest
+
+_SYNONYMS = {"learning_rate": "lr", "wd": "weight_decay", "epsilon": "eps"}
+_SEPARATE_BETAS = ("beta1", "beta2", "beta3")
+
+
+class UnknownOptionError(TypeError, ValueError):
+    """A wrong keyword to a function, and a wrong value in a config."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    recipe: Recipe
+    options: dict[str, Any]
+    # What to tell the user once an optimizer is really built.
+    notices: tuple[Warning, ...]
+
+
+def _unknown_option(key: str, name: str, recipe: Recipe) -> UnknownOptionError:
+    known = rule_defaults(recipe.rule)
+    owners = [each for each, other in NATIVE.recipes.items() if key in rule_defaults(other.rule)]
+    message = f"{name} has no option {key!r}. "
+    if owners:
+        listed = " and ".join(filter(None, [", ".join(owners[:-1]), owners[-1]]))
+        message += f"It belongs to {listed}: remove it, or choose such a rule. "
+    if not known:
+        return UnknownOptionError(f"{message}{name} takes no options.")
+    if owners and key not in _SEPARATE_BETAS:
+        return UnknownOptionError(f"{message}{name} takes: {', '.join(known)}.")
+    return UnknownOptionError(message + suggest(_SYNONYMS.get(key, key), known))
+
+
+def _join_betas(options: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+    defaults = {**rule_defaults(recipe.rule), **recipe.options}
+    target = "adamw_betas" if "adamw_betas" in defaults else "betas"
+    keys = _SEPARATE_BETAS[: len(defaults.get(target, ()))]
+    if not options.keys() & set(keys):
+        return options
+    separate = [options.get(key, default) for key, default in zip(keys, defaults[target], strict=True)]
+    # Whole betas win, being the more specific request: the separate ones are a trainer's general arguments.
+    return {target: separate} | {key: value for key, value in options.items() if key not in keys}
+
+
+def own_options(
+    name: str, recipe: Recipe, given: Mapping[str, Any], extra: Container[str] = ()
+) -> dict[str, Any]:
+    """`given` under ravine's option names, each an argument of the rule or one of `extra`."""
+    options: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for key, value in given.items():
+        translate = recipe.translations.get(key)
+        if translate is None and key not in rule_defaults(recipe.rule) and key not in extra:
+            raise _unknown_option(str(key), name, recipe)
+        for option, setting in (translate(key, value) if translate else {key: value}).items():
+            if option in options and not same(options[option], setting):
+                raise ValueError(f"{sources[option]} and {key} ask for different values of {option}.")
+            options[option], sources[option] = setting, key
+    return options
+
+
+def _check_format_against_name(name: str, recipe: Recipe, given: Mapping[str, Any]) -> None:
+    named, asked = recipe.options.get("state_format"), given.get("state_format")
+    if (
+        asked is not None
+        and named
+        and re.search(r"(bit|fp32|bf16)$", fold(name))
+        and fold(str(asked)) != named
+    ):
+        raise ValueError(
+            f"The name {name!r} asks for {named} state, but state_format is {asked!r}. Drop one of the two."
+        )
+
+
+def _settle_adafactor_lr(recipe: Recipe, options: dict[str, Any]) -> list[Warning]:
+    if recipe.relative_step_drops_lr and parse_flag("warmup_init", options.get("warmup_init", False)):
+        options["relative_step"] = True
+    if not parse_flag("relative_step", options.get("relative_step", True)):
+        if options.get("lr") is None:
+            options["lr"] = recipe.fixed_step_lr
+    elif recipe.relative_step_drops_lr and options.pop("lr", None) is not None:
+        message = (
+            "With relative_step, Adafactor picks its own step size and ignores the learning rates. "
+            "To use them, add relative_step=False scale_parameter=False."
+        )
+        return [UserWarning(message)]
+    return []
+
+
+def choose(name: str, dialect: str | None, given: Mapping[str, Any]) -> Choice:
+    recipe = find_recipe(name, dialect)
+    name = name.strip()
+    if dialect_table(dialect).separate_betas:
+        given = _join_betas(dict(given), recipe)
+    options = {**recipe.options, **own_options(name, recipe, given)}
+    _check_format_against_name(name, recipe, given)
+    notices: list[Warning] = []
+    if recipe.fixed_step_lr:
+        notices += _settle_adafactor_lr(recipe, options)
+    if recipe.paged:
+        notices.append(UserWarning("The optimizer's state is not paged: ravine keeps it beside the weights."))
+    if recipe.successor:
+        notices.append(FutureWarning(f"The name {name!r} is deprecated. Use {recipe.successor!r}."))
+    return Choice(name, recipe, parse_options(recipe.rule, options), tuple(notices))

@@ -1,0 +1,1 @@
+"""Hooks for other frameworks. None of them is imported until it is used."""
