@@ -5,6 +5,8 @@ import typer
 from ravine._cli.bench import bench
 from ravine._cli.check import check
 from ravine._cli.compare import compare
+from ravine._cli.list import list_names
+from ravine._cli.memory import memory
 from ravine._cli.translate import translate
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -19,3 +21,5 @@ app.command()(compare)
 app.command()(translate)
 app.command()(check)
 app.command()(bench)
+app.command("list")(list_names)
+app.command()(memory)

@@ -53,17 +53,24 @@ def recipes(dialect: str | None = None) -> dict[str, Recipe]:
     }
 
 
+def name_families(dialect: str | None = None) -> list[list[str]]:
+    """Each name, followed by those of its `8bit` and `4bit` forms that are not names in their own right."""
+    known = recipes(dialect)
+    taken = set(map(fold, known))
+    families = []
+    for name, recipe in known.items():
+        suffixes = NARROW_FORMATS if _takes_suffix(recipe) and "." not in name else ()
+        forms = (f"{name}_{suffix}" if "_" in name else name + suffix for suffix in suffixes)
+        families.append([name, *(form for form in forms if fold(form) not in taken)])
+    return families
+
+
 def names(dialect: str | None = None) -> list[str]:
     """Every name that `create` takes in this dialect, the `8bit` and `4bit` forms included.
 
     Each is listed in one spelling: case, `_` and `-` do not matter.
     """
-    found = {fold(name): name for name in recipes(dialect)}
-    for name, recipe in recipes(dialect).items():
-        if _takes_suffix(recipe) and "." not in name:
-            for suffix in NARROW_FORMATS:
-                found.setdefault(fold(name + suffix), f"{name}_{suffix}" if "_" in name else name + suffix)
-    return sorted(found.values(), key=fold)
+    return sorted((name for family in name_families(dialect) for name in family), key=fold)
 
 
 def _readings(folded: str) -> Iterator[tuple[str, str | None, bool]]:
