@@ -1,6 +1,6 @@
 """Writes the graphs of one stage out as a kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ravine._expressions.expr import Expr, Space, Stored, load, where
@@ -11,14 +11,6 @@ class Output(NamedTuple):
     op: str  # "store" or "sum"
     target: Stored
     value: Expr
-
-
-def is_computed_in(node: Expr, space: Space) -> bool:
-    """Whether a stage over `space` works the node out itself, rather than being handed it."""
-    if node.op in ("sum", "call") or node.space is Space.HOST:
-        return False
-    is_uniform = node.space is Space.TENSOR or (node.space is Space.MATRICES and space is not Space.ELEMENTS)
-    return node.space is space or is_uniform
 
 
 def _access(array: Space, stage: Space) -> Access:
@@ -32,9 +24,9 @@ def _access(array: Space, stage: Space) -> Access:
 
 
 def linearise(
-    outputs: Sequence[Output], space: Space, precision: str, carrier: Callable[[Expr], Stored]
+    outputs: Sequence[Output], space: Space, precision: str, given: Mapping[Expr, Stored]
 ) -> tuple[Kernel, tuple[Stored, ...], tuple[Expr, ...]]:
-    """The kernel, its arrays and its scalars. `carrier` names the array that holds another stage's value."""
+    """The kernel, its arrays and its scalars. `given` has the values that earlier stages left in arrays."""
     instructions: dict[Instruction, int] = {}
     numbers: dict[Expr, int] = {}
     arrays: dict[Stored, int] = {}
@@ -48,8 +40,8 @@ def linearise(
                 return Instruction("lt", "bool", (emit(Expr("const", value=0.0)), emit(where(node, 1, 0))))
             scalars.append(node)
             return Instruction("scalar", node.kind, (), len(scalars) - 1)
-        if not is_computed_in(node, space):
-            node = load(carrier(node))
+        if node in given:
+            node = load(given[node])
         if node.op == "load":
             return Instruction("load", node.kind, (), arrays.setdefault(node.value, len(arrays)))
         return Instruction(node.op, node.kind, tuple(map(emit, node.args)))

@@ -1,16 +1,17 @@
 """Splits a traced rule into stages, at its sums.
 
 Nothing of the weight's size passes from one stage to the next (but through `Step.transform`): each
-stage recomputes the unrounded values it needs. So the update applied is the one that was measured.
+stage recomputes the unrounded values it needs, or reads them back where storing did not round them.
+So the update applied is the one that was measured.
 """
 
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
-from ravine._engine.linear import Output, is_computed_in, linearise
+from ravine._engine.linear import Output, linearise
 from ravine._engine.trace import WEIGHT, State, Step, Transform, Variant, trace
 from ravine._expressions.expr import Expr, Space, Stored
 from ravine._expressions.kernel import Kernel
@@ -53,15 +54,23 @@ class Program:
         return next((stage.level for stage in self.stages if stage.transforms), (2**31, 0))
 
 
-def _walk(roots: Iterable[Expr], space: Space) -> Iterator[Expr]:
+def _is_computed_in(node: Expr, space: Space) -> bool:
+    """Whether a stage over `space` works the node out itself, rather than being handed it."""
+    if node.op in ("sum", "call") or node.space is Space.HOST:
+        return False
+    is_uniform = node.space is Space.TENSOR or (node.space is Space.MATRICES and space is not Space.ELEMENTS)
+    return node.space is space or is_uniform
+
+
+def _walk(roots: Iterable[Expr], space: Space, given: Container[Expr] = ()) -> Iterator[Expr]:
     """The nodes that a stage works out or is handed, and all that its host values are made of."""
     seen: set[Expr] = set()
     pending = list(roots)
     while pending:
-        if (node := pending.pop()) not in seen:
+        if (node := pending.pop()) not in seen and node not in given:
             seen.add(node)
             yield node
-            if node.space is Space.HOST or is_computed_in(node, space):
+            if node.space is Space.HOST or _is_computed_in(node, space):
                 pending += node.args
 
 
@@ -78,6 +87,8 @@ class _Schedule:
         self._step, self._dtype = step, dtype
         self.outputs: dict[tuple[Level, Space], list[Output]] = defaultdict(list)
         self.carried: dict[Expr, tuple[Stored, Level]] = {}
+        # New state that was stored without rounding, so that later passes can load it.
+        self._read_back: dict[Expr, tuple[Stored, Level]] = {}
 
         stores = {
             name: [Output("store", *pair) for pair in pairs.items()] for name, pairs in step.stores.items()
@@ -96,7 +107,7 @@ class _Schedule:
         for node in _walk(roots, space):
             if node.op == "host" and node.value[0] == "next":
                 levels += map(self._carry, self._step.reports.values())
-            elif node.space is not Space.HOST and not is_computed_in(node, space):
+            elif node.space is not Space.HOST and not _is_computed_in(node, space):
                 levels.append(self._carry(node))
         return max(levels)
 
@@ -114,20 +125,30 @@ class _Schedule:
         return self.carried[node][1]
 
     def _store_level(self, name: str, update: Level) -> Level:
-        """State is written by the last pass that reads it, which saves reading it once more."""
+        """State is written by the first pass after which none needs its old value, which saves reads."""
         own = self._step.stores[name]
-        if next(iter(own)).space is not Space.ELEMENTS:
+        first, value = next(iter(own.items()))
+        if first.space is not Space.ELEMENTS:
             return _after(update)
+        is_exact = len(own) == 1 and first.dtype == self._dtype
 
-        def reads_it(roots: Iterable[Expr]) -> bool:
-            return any(node.op == "load" and node.value in own for node in _walk(roots, Space.ELEMENTS))
+        def reads_old(roots: Iterable[Expr], given: Container[Expr] = ()) -> bool:
+            return any(n.op == "load" and n.value in own for n in _walk(roots, Space.ELEMENTS, given))
 
-        others = [v for other, pairs in self._step.stores.items() if other != name for v in pairs.values()]
-        if name == WEIGHT or reads_it(others):
-            return update
-        readers = [level for (level, _), outs in self.outputs.items() if reads_it(out.value for out in outs)]
-        ready = _earliest(Space.ELEMENTS, self._ready(own.values(), Space.ELEMENTS))
-        return max(ready, *readers) if readers else update
+        passes = {level: [out.value for out in outs] for (level, _), outs in self.outputs.items()}
+        stores = [v for other, pairs in self._step.stores.items() if other != name for v in pairs.values()]
+        ready = self._ready(own.values(), Space.ELEMENTS)
+        for level in sorted(passes) if name != WEIGHT else ():
+            later = stores + [root for after, roots in passes.items() if after > level for root in roots]
+            if (
+                ready <= level < update
+                and reads_old(passes[level])
+                and not reads_old(later, [value] * is_exact)
+            ):
+                if is_exact:
+                    self._read_back[value] = first, level
+                return level
+        return update
 
     def stages(self) -> Iterator[Stage]:
         nodes = {target: node for node, (target, _) in self.carried.items()}
@@ -135,10 +156,16 @@ class _Schedule:
         for level, space in sorted(self.outputs, key=lambda key: (key[0], -key[1].value)):
             outputs = self.outputs[level, space]
             made = {out.target: nodes[out.target] for out in outputs if out.target in nodes}
+            given = {
+                node: target
+                for node, (target, ready) in self.carried.items()
+                if ready <= level and not _is_computed_in(node, space)
+            }
+            given |= {node: array for node, (array, stored) in self._read_back.items() if stored < level}
             yield Stage(
                 level,
                 space,
-                *linearise(outputs, space, self._dtype, lambda node: self.carried[node][0]),
+                *linearise(outputs, space, self._dtype, given),
                 sums=tuple(target for target, node in made.items() if node.op == "sum"),
                 pooled=tuple(target for target, node in made.items() if node.op == "sum" and node.value),
                 transforms=tuple((target, node.value) for target, node in made.items() if node.op == "call"),

@@ -105,7 +105,7 @@ def _evaluate(outputs: Mapping[Stored, Expr], tensors: Mapping[Stored, Tensor], 
         return
     writes = [Output("store", *pair) for pair in outputs.items()]
     dtype = "float64" if any(array.dtype == "float64" for array in tensors) else "float32"
-    kernel, arrays, scalars = linearise(writes, Space.ELEMENTS, dtype, lambda node: node.value)
+    kernel, arrays, scalars = linearise(writes, Space.ELEMENTS, dtype, {})
     grids: dict[int, Grid] = {0: layout.grid(Space.ELEMENTS)}
     operands = [Tensors([tensors[array]], np.zeros(1, np.int64)) for array in arrays]
     EAGER.bind(kernel, grids, layout.device)(operands, HostValues(lambda key: 0, 1).table(scalars))

@@ -1,7 +1,7 @@
 """Block codes: 8 or 4 bits a value and one bf16 scale a block, rounded stochastically.
 
-Zeroed arrays decode to zero, and zero stays zero. A block that holds Inf or NaN gets an infinite
-scale, so none of its values comes back finite.
+Zeroed arrays decode to zero, and zero stays zero. A block that holds Inf or NaN gets a scale that
+is not finite, so none of its values comes back finite.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,6 @@ from ravine._expressions.functions import at_least, at_most, block_max, from_bit
 from ravine._formats.floats import INFINITY, MAGNITUDE, SIGN
 
 _OCTAVE = 1 << 23
-_TWO = 128 * _OCTAVE
 
 
 def _arrays(name: str, dtype: str, block: int) -> tuple[Stored, ...]:
@@ -20,10 +19,10 @@ def _arrays(name: str, dtype: str, block: int) -> tuple[Stored, ...]:
 
 @dataclass(frozen=True)
 class Logarithmic:
-    """A tiny float, times the power of two at or below the block's largest magnitude.
+    """A tiny float (sign, exponent, mantissa) whose top exponent stands for the block's scale.
 
-    The top code stands for twice that power and code 0 for zero. Since the scale is a power of two,
-    the representable values stay put while it changes, and rounding has no bias.
+    The scale is a power of two, so the representable values stay put while it changes, and rounding
+    has no bias. Exponent 0 holds only zero: subnormal arithmetic is slow on many processors.
     """
 
     bits: int
@@ -36,8 +35,8 @@ class Logarithmic:
         return 23 - self.mantissa
 
     @property
-    def _top(self) -> int:
-        return (1 << self.bits - self.signed) - 1
+    def _top_exponent(self) -> int:
+        return (1 << self.bits - self.signed - self.mantissa) - 1
 
     def arrays(self, name: str) -> tuple[Stored, ...]:
         return _arrays(name, "int8" if self.signed else f"uint{self.bits}", self.block)
@@ -45,26 +44,28 @@ class Logarithmic:
     def decode(self, name: str) -> Expr:
         code, scale = map(load, self.arrays(name))
         fields = code << self._shift
-        magnitude = fields
         if self.signed:
-            magnitude = fields & (self._top << self._shift)
-            fields = fields & (SIGN | self._top << self._shift)
-        unit = from_bits(fields + (_TWO - (self._top << self._shift)))
-        return where(magnitude.equals(0), 0, unit) * scale
+            fields = fields & (SIGN | (self._top_exponent + 1) * _OCTAVE - 1)
+        return from_bits(fields) * 2.0 ** (127 - self._top_exponent) * scale
 
     def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
         size = abs(x)
-        scale = at_least(block_max(to_bits(size)) & INFINITY, _OCTAVE)
-        # 2/scale, unlike 1/scale, is a normal number for every scale.
-        doubled = to_bits(size * from_bits(INFINITY - scale))
-        rounded = (doubled + (noise >> 32 - self._shift)) >> self._shift
-        code = rounded - ((_TWO + _OCTAVE >> self._shift) - self._top)
+        largest = at_least(at_most(block_max(to_bits(size)), INFINITY), (self._top_exponent + 1) * _OCTAVE)
+        scale = (largest + ((1 << self._shift) - 1)) & INFINITY  # that of the largest, rounded up
+        # Moves the scale to an fp32 exponent whose low bits are the top exponent's. The code is then
+        # a field of the bit pattern, and nothing has to be subtracted.
+        base = 128 * _OCTAVE
+        moved = to_bits(size * from_bits(base + (127 + self._top_exponent) * _OCTAVE - scale))
+        lowest = base + _OCTAVE
+        # Below the range a numerator rounds down and a divisor up: either way the step shrinks.
         if self.signed:
-            # Below the range a numerator rounds down and a divisor up: either way the step shrinks.
-            code = at_least(code, 0) | ((to_bits(x) >> 24) & 0x80)
+            rounded = where(moved < lowest, 0, moved + (noise >> 32 - self._shift))
+            code = (rounded >> self._shift) | ((to_bits(x) >> 24) & 0x80)
         else:
-            code = at_least(code, at_most(doubled, 1))
-        return code & self._top if self.bits == 4 else code, from_bits(scale)
+            rounded = where(moved.equals(0), 0, at_least(moved + (noise >> 32 - self._shift), lowest))
+            code = rounded >> self._shift
+        # NaN in place of Inf: an infinite divisor would freeze the block's weights without a sign.
+        return code & ((1 << self.bits) - 1), from_bits(scale) + from_bits(scale) * 0
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ _lock = threading.Lock()
 
 class LlvmBackend(TableBackend):
     name = "llvm"
-    tile_size = 1 << 15
+    tile_size = 1 << 16
 
     def __init__(self, cpu: str | None = None, features: str | None = None) -> None:
         """For this processor, or for one whose instructions it also has."""
@@ -43,7 +43,7 @@ class LlvmBackend(TableBackend):
         is_x86 = platform.machine().lower() in ("x86_64", "amd64")
         if is_x86 and not self._has("f16c") and any(op.dtype == "float16" for op in kernel.operands):
             raise BackendUnavailableError("this processor has no fp16 conversions")
-        lanes = kernel.block if kernel.block > 1 else 16
+        lanes = kernel.block if kernel.block > 1 else 32 if self._has("avx512f") else 16
         module = llvm.parse_assembly(module_text(kernel, lanes))
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         tuning = llvm.create_pipeline_tuning_options(speed_level=1)

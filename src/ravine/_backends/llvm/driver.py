@@ -2,7 +2,8 @@
 
 import enum
 
-from ravine._backends.llvm.span import BITS, SpanPrinter, is_vector
+from ravine._backends.llvm.memory import BITS, is_vector
+from ravine._backends.llvm.span import SpanPrinter
 from ravine._backends.tables import Field
 from ravine._backends.tiles import Tile
 from ravine._expressions.kernel import Access, Kernel
@@ -43,9 +44,9 @@ def _row_pointers(kernel: Kernel) -> str:
     )
 
 
-def _call(pointers: list[str], count: str, first: str) -> str:
+def _call(pointers: list[str], vectors: str, first: str, counted: str) -> str:
     arguments = "".join(f"ptr {pointer}, " for pointer in pointers)
-    return f"call void @span({arguments}ptr %own_scalars, i64 {count}, i32 {first})"
+    return f"call void @span({arguments}ptr %own_scalars, i64 {vectors}, i32 {first}, i32 {counted})"
 
 
 def _tail(kernel: Kernel) -> str:
@@ -66,8 +67,12 @@ def _tail(kernel: Kernel) -> str:
             ]
             if index in written:
                 after.append(copy.format(f"%tail{index}", f"%pad{index}", index))
-    before += ["%whole32 = trunc i64 %whole to i32", "%tail_position = add i32 %position32, %whole32"]
-    return "\n".join([*before, _call(pointers, "%rest", "%tail_position"), *after])
+    before += [
+        "%whole32 = trunc i64 %whole to i32",
+        "%rest32 = trunc i64 %rest to i32",
+        "%tail_position = add i32 %position32, %whole32",
+    ]
+    return "\n".join([*before, _call(pointers, "1", "%tail_position", "%rest32"), *after])
 
 
 def module_text(kernel: Kernel, lanes: int) -> str:
@@ -107,6 +112,7 @@ tile:
 %end_row = add i64 %first_row, %rows
 %rest = urem i64 %columns, {lanes}
 %whole = sub i64 %columns, %rest
+%whole_vectors = udiv i64 %columns, {lanes}
 br label %each_row
 each_row:
 %row = phi i64 [%first_row, %tile], [%next_row, %row_done]
@@ -119,7 +125,7 @@ each_row:
 %has_whole = icmp ne i64 %whole, 0
 br i1 %has_whole, label %vectors, label %vectors_done
 vectors:
-{_call([f"%p{index}" for index in operands], "%whole", "%position32")}
+{_call([f"%p{index}" for index in operands], "%whole_vectors", "%position32", str(lanes))}
 br label %vectors_done
 vectors_done:
 %has_rest = icmp ne i64 %rest, 0

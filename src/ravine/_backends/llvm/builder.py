@@ -1,0 +1,94 @@
+"""Writes LLVM instructions as text."""
+
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_SUFFIXES = {"float": "f32", "i32": "i32"}
+
+
+def type_of(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+class Value(NamedTuple):
+    """One lane means a scalar, which is the same for the whole vector."""
+
+    name: str
+    element: str
+    lanes: int = 1
+
+    @property
+    def type(self) -> str:
+        return type_of(self.element, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def constant(number: float, element: str, lanes: int = 1) -> Value:
+    text = str(number)
+    if element == "float":  # written as the double that equals the rounded float
+        (single,) = struct.unpack("f", struct.pack("f", number))
+        text = f"0x{struct.pack('>d', single).hex()}"
+    return Value(text if lanes == 1 else f"splat ({element} {text})", element, lanes)
+
+
+def integers(numbers: Iterable[int]) -> Value:
+    items = [f"i32 {number}" for number in numbers]
+    return Value(f"<{', '.join(items)}>", "i32", len(items))
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.declarations: set[str] = set()
+
+    def emit(self, text: str, element: str, lanes: int = 1) -> Value:
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"{name} = {text}")
+        return Value(name, element, lanes)
+
+    def binary(self, operation: str, x: Value, y: Value | float, element: str | None = None) -> Value:
+        other = y if isinstance(y, Value) else constant(y, x.element, x.lanes)
+        return self.emit(f"{operation} {x}, {other.name}", element or x.element, x.lanes)
+
+    def cast(self, how: str, x: Value, element: str) -> Value:
+        if x.element == element:
+            return x
+        return self.emit(f"{how} {x} to {type_of(element, x.lanes)}", element, x.lanes)
+
+    def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
+        return self.emit(f"select {condition}, {if_true}, {if_false}", if_true.element, if_true.lanes)
+
+    def call(self, name: str, args: list[Value], lanes: int, flags: str = "") -> Value:
+        last = args[-1]
+        result = type_of(last.element, lanes)
+        function = f"@llvm.{name}.{f'v{last.lanes}' * (last.lanes > 1)}{_SUFFIXES[last.element]}"
+        self.declarations.add(f"declare {result} {function}({', '.join(arg.type for arg in args)})")
+        return self.emit(
+            f"call {flags} {result} {function}({', '.join(map(str, args))})", last.element, lanes
+        )
+
+    def shuffle(self, x: Value, lanes: Iterable[int], y: Value | None = None) -> Value:
+        picks = integers(lanes)
+        return self.emit(f"shufflevector {x}, {y or f'{x.type} poison'}, {picks}", x.element, picks.lanes)
+
+    def widen(self, x: Value, lanes: int) -> Value:
+        if x.lanes == lanes:
+            return x
+        one = self.emit(f"insertelement {type_of(x.element, lanes)} poison, {x}, i64 0", x.element, lanes)
+        return self.shuffle(one, [0] * lanes)
+
+    def offset(self, address: Value, distance: Value) -> Value:
+        return self.emit(f"getelementptr i8, {address}, {distance}", "ptr")
+
+    def load(self, address: Value, element: str, lanes: int = 1) -> Value:
+        return self.emit(f"load {type_of(element, lanes)}, {address}, align 1", element, lanes)
+
+    def store(self, address: Value, x: Value) -> None:
+        self.lines.append(f"store {x}, {address}, align 1")
+
+    def prefetch(self, address: Value) -> None:
+        self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.lines.append(f"call void @llvm.prefetch.p0({address}, i32 0, i32 3, i32 1)")
