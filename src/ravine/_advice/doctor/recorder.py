@@ -1,0 +1,203 @@
+"""Fills a history from an optimizer's step hooks. It only ever reads the run."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ravine._advice.doctor.history import Floats, History, Layer, summarise
+from ravine._advice.doctor.norms import NormReader, Reading
+from ravine._advice.doctor.replay import Replay, Replayer
+from ravine._advice.doctor.sampling import Probe, Sampler, sum_over
+from ravine._engine.layout import dtype_name
+
+# Sampled steps thin out as the run goes on: a million steps leave about 130 samples.
+SHORTEST_INTERVAL, STEPS_PER_INTERVAL = 8, 12
+# Losses and norms wait on their device and are fetched together, so that the host rarely has to wait.
+FETCH_EVERY = 64
+
+
+class Unfetched(NamedTuple):
+    loss: Tensor | float
+    lrs: list[float]
+    reader: NormReader | None
+    reading: Reading
+
+
+def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps torch.compile out of a hook. Doing so on every call would cost as much as the hook itself."""
+    disabled = torch.compiler.disable(hook)
+    return lambda *arguments: (disabled if torch.compiler.is_compiling() else hook)(*arguments)
+
+
+class Recorder:
+    def __init__(self, optimizer: Optimizer, model: nn.Module) -> None:
+        self.optimizer, self.model = optimizer, model
+        self.history = History()
+        self.peak_lrs: list[float] = []
+        self.sampler = Sampler([])
+        self._replayer = Replayer(optimizer)
+        self._all_norms = self._loudest_norms = NormReader([])
+        self._without_gradient: list[Probe] = []
+        self._model_parameters: list[tuple[str, Tensor]] = []
+        self._signature: list[object] = []
+        self._start: Floats = np.zeros(0)
+        self._steps = self._next_sample = 0
+        self._unfetched: list[Unfetched] = []
+        self._awaiting_gradient: tuple[int, Floats, Floats] | None = None
+        self._observe, self.after_step = _uncompiled(self._observe_start), _uncompiled(self._observe_end)
+        self._clear_step()
+
+    def _clear_step(self) -> None:
+        self._stepping = False
+        self._norms: tuple[NormReader | None, Reading] = None, []
+        self._before: Floats | None = None
+        self._replay: Replay | None = None
+
+    @property
+    def recorded(self) -> int:
+        return len(self.history.losses) + len(self._unfetched)
+
+    def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            return self._observe()
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": self._then_observe(closure)}
+        return (args[0], self._then_observe(closure), *args[2:]), kwargs
+
+    def _then_observe(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """With a closure, as in Lightning, the gradients only come to exist inside the step."""
+
+        def observed() -> Any:
+            loss = closure()
+            self._observe()
+            return loss
+
+        return observed
+
+    def _observe_start(self) -> None:
+        if self._stepping:  # a second call of the closure, or a subclass that calls its parent's step
+            return
+        # A fused optimizer under GradScaler gets scaled gradients, and is called even after an overflow.
+        if getattr(self.optimizer, "found_inf", False):
+            return
+        scale = getattr(self.optimizer, "grad_scale", None)
+        self._clear_step()
+        self._stepping = True
+        sampled = self._steps >= self._next_sample
+        if sampled:
+            self._next_sample = self._steps + max(SHORTEST_INTERVAL, self._steps // STEPS_PER_INTERVAL)
+            self._watch_current_parameters()
+        if not self.sampler.layers:
+            return
+        if self._without_gradient:
+            self._note_first_gradients()
+        reader = self._all_norms if sampled else self._loudest_norms
+        if reading := reader.read(scale):
+            self._norms = reader, reading
+        if self._awaiting_gradient is not None:
+            self._finish_sample(*self._awaiting_gradient, 1.0 if scale is None else float(scale))
+        if sampled:
+            with torch.no_grad():
+                self._loudest_norms = reader.loudest(reading)
+                self._before = self.sampler.weights()
+                self._replay = self._replayer.begin(self._steps, self.sampler.probes)
+
+    def _note_first_gradients(self) -> None:
+        for probe in self._without_gradient:
+            probe.layer.had_gradient = probe.param.grad is not None
+        self._without_gradient = [probe for probe in self._without_gradient if not probe.layer.had_gradient]
+
+    def _observe_end(self, *_: object) -> None:
+        """For a subclass that calls its parent's step this runs twice, and the later reading stands."""
+        self._steps += self._stepping
+        self._stepping = False
+        if self._before is not None:
+            with torch.no_grad():
+                step = self.recorded + 1
+                self._awaiting_gradient = step, self._before, self.sampler.weights()
+                if self._replay is not None and (replayed := self._replay.compare(step)):
+                    self.history.replays[step] = replayed
+
+    @torch.no_grad()
+    def _finish_sample(self, step: int, before: Floats, after: Floats, scale: float) -> None:
+        self._awaiting_gradient = None
+        sampler = self.sampler
+        vectors = {
+            "start": self._start,
+            "before": before,
+            "after": after,
+            "gradient": sampler.gradients() / scale,
+        }
+        self.history.samples.append(summarise(step, sampler.layers, sampler.counts, **vectors))
+
+    def add_loss(self, loss: Tensor | float) -> None:
+        mesh = self.sampler.mesh
+        if mesh is not None:
+            loss = sum_over(mesh, torch.as_tensor(loss, dtype=torch.float32) / mesh.size())
+        lrs = [1.0 if (lr := group.get("lr")) is None else float(lr) for group in self.optimizer.param_groups]
+        self._unfetched.append(Unfetched(loss, lrs, *self._norms))
+        self._clear_step()
+        if len(self._unfetched) >= FETCH_EVERY:
+            self.fetch()
+
+    def fetch(self) -> None:
+        """Moves the waiting losses and norms into the history."""
+        waiting, self._unfetched = self._unfetched, []
+        for reader, alike in itertools.groupby(waiting, key=lambda each: each.reader):
+            steps = list(alike)
+            totals = reader.totals([step.reading for step in steps]) if reader else None
+            for step in steps:
+                self.history.add_step(float(step.loss), max(step.lrs), *(next(totals) if totals else ()))
+                self.peak_lrs = list(map(max, itertools.zip_longest(self.peak_lrs, step.lrs, fillvalue=0.0)))
+
+    def _watch_current_parameters(self) -> None:
+        """Frameworks swap parameters after construction, and users add groups and unfreeze layers."""
+        groups = self.optimizer.param_groups
+        owned = {id(param): index for index, group in enumerate(groups) for param in group["params"]}
+        if self._signature != self._signature_of(owned):
+            self._model_parameters = list(self.model.named_parameters())
+            self._signature = self._signature_of(owned)
+            self._watch(Sampler(self._trainable(owned)))
+
+    def _signature_of(self, owned: dict[int, int]) -> list[object]:
+        return [
+            owned,
+            *((param.requires_grad, param.device, param.dtype) for _, param in self._model_parameters),
+        ]
+
+    def _trainable(self, owned: dict[int, int]) -> list[tuple[Tensor, Layer]]:
+        named = {id(param): (name, param) for name, param in self._model_parameters}
+        for index, group in enumerate(self.optimizer.param_groups):
+            for place, param in enumerate(group["params"]):
+                named.setdefault(id(param), (f"param_groups[{index}][{place}]", param))
+        return [
+            (
+                param,
+                Layer(
+                    name, order, param.numel(), param.ndim > 1, dtype_name(param.dtype), owned.get(id(param))
+                ),
+            )
+            for order, (name, param) in enumerate(named.values())
+            if param.requires_grad
+            and not nn.parameter.is_lazy(param)
+            and param.is_floating_point()
+            and param.numel()
+        ]
+
+    @torch.no_grad()
+    def _watch(self, sampler: Sampler) -> None:
+        known_starts = self.sampler.stretches(self._start)
+        self.sampler = sampler
+        # A tensor outside the optimizer may pile up gradients for ever, so it has no part in the norm.
+        self._without_gradient = [probe for probe in sampler.probes if probe.layer.group is not None]
+        self._all_norms = NormReader(self._without_gradient)
+        self._start = sampler.weights() if sampler.layers else np.zeros(0)
+        for name, start in sampler.stretches(self._start).items():
+            if len(known_starts.get(name, ())) == len(start):
+                start[:] = known_starts[name]

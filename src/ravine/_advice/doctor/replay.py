@@ -1,0 +1,146 @@
+"""Repeats a step of a ravine optimizer in fp64, on a twin that holds one tensor or its first rows."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ravine._advice.doctor.history import Replayed
+from ravine._advice.doctor.sampling import Probe
+from ravine._engine import state
+from ravine._engine.sharding import is_sharded
+from ravine._optimizer.base import RuleOptimizer
+
+FIRST_REPLAY, SHORTEST_WAIT, STEPS_PER_WAIT = 8, 256, 8
+SLICE_SIZE, LARGEST_WHOLE, MODEL_PER_WHOLE = 2**13, 2**20, 64
+# Of the update. Muon's direction passes through bf16, in the twin as well.
+TOLERANCE, BF16_TOLERANCE = 0.02, 0.2
+
+
+def _wide(tensor: Any) -> Tensor:
+    whole: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return whole.detach().to("cpu").to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+
+
+class Replay:
+    """Made just before a step. `rows` limits it to the first rows, for a rule that treats elements alone."""
+
+    def __init__(self, optimizer: RuleOptimizer, probe: Probe, rows: int | None) -> None:
+        param = probe.param
+        self._optimizer, self._probe, self._rows = optimizer, probe, rows
+        self._group_index = optimizer._place(param)[0]
+        self._group = optimizer.param_groups[self._group_index] | {"max_grad_norm": None}
+        layout = optimizer._layout(self._part(param), self._group)
+        self._tolerance = (
+            BF16_TOLERANCE if any(stage.transforms for stage in layout.program.stages) else TOLERANCE
+        )
+        own = optimizer.state[param]
+        arrays = {name: self._part(value) for name, value in own.items() if isinstance(value, Tensor)}
+        decoded = state.decoded(arrays, layout, "float64" if param.dtype == torch.float64 else "float32")
+        self._state = {"step": own["step"]} | {name: _wide(value) for name, value in decoded.items()}
+        self._before = _wide(self._part(param))
+        self._grad = _wide(self._part(param.grad)) * _clip_factor(optimizer)
+        self._expected: Tensor | None = None
+
+    def _part(self, tensor: Any) -> Any:
+        return tensor if self._rows is None else tensor.detach()[: self._rows]
+
+    def _run_twin(self) -> Tensor:
+        optimizer, weight = self._optimizer, self._before.clone()
+        weight.grad = self._grad
+        # The library's own class, so that what a subclass adds or breaks counts as a difference.
+        rule = next(cls for cls in type(optimizer).__mro__ if cls.__module__.startswith("ravine."))
+        twin: Any = object.__new__(rule)
+        group = self._group | {"params": [weight], "backend": "eager", "state_format": "auto"}
+        states = defaultdict(dict, {weight: self._state})
+        twin.__setstate__({"defaults": dict(optimizer.defaults), "state": states, "param_groups": [group]})
+        # Prodigy's d and the like come from all tensors together, so the twin is told them.
+        running = {name: optimizer.param_groups[self._group_index][name] for name in optimizer._running}
+        twin._combine = lambda groups, totals: [running]
+        twin._step_all()
+        return weight
+
+    def compare(self, step: int) -> Replayed | None:
+        """Called after the step. None if the step itself is not finite."""
+        if self._expected is None:
+            self._expected = self._run_twin()
+        actual, expected = _wide(self._part(self._probe.param)), self._expected
+        update, error = expected - self._before, actual - expected
+        size = float(update.square().mean().sqrt())
+        if not math.isfinite(size):
+            return None
+        limits = torch.finfo(self._probe.param.dtype)
+        spacing = limits.eps * torch.maximum(self._before.abs(), expected.abs()).clamp(min=limits.tiny)
+        allowed = 2 * spacing + self._tolerance * (update.abs() + size)
+        # Rounding can turn the sign in Lion's step for an element here and there.
+        misplaced = int((~(error.abs() <= allowed)).sum())
+        is_wrong = misplaced > max(2, error.numel() / 100) or misplaced == error.numel()
+        if limits.bits == 16 and self._group["weight_rounding"] == "stochastic":
+            # An update below the spacing hides in each element's rounding, but not in the average.
+            chance = 3 * float((update * spacing).norm())
+            drift = abs(float((error * update).sum()))
+            is_wrong |= drift > chance + 2 * self._tolerance * float(update.square().sum())
+        return Replayed(step, self._probe.layer.name, size, float(error.square().mean().sqrt()), is_wrong)
+
+
+def _clip_factor(optimizer: Optimizer) -> float:
+    limit = optimizer.param_groups[0]["max_grad_norm"]
+    if limit is None:
+        return 1.0
+    grads = [param.grad for group in optimizer.param_groups for param in group["params"]]
+    norms = (
+        torch.linalg.vector_norm(
+            grad.coalesce().values() if grad.is_sparse else grad,
+            dtype=torch.promote_types(grad.dtype, torch.float32),
+        )
+        for grad in grads
+        if grad is not None
+    )
+    return 1 / max(1.0, math.hypot(*(float(_wide(norm)) for norm in norms)) / float(limit))
+
+
+class Replayer:
+    """Picks the steps to replay, and a different tensor each time."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._due, self._done = FIRST_REPLAY, 0
+
+    def begin(self, steps: int, probes: Sequence[Probe]) -> Replay | None:
+        optimizer = self._optimizer
+        if steps < self._due or not isinstance(optimizer, RuleOptimizer):
+            return None
+        self._due = steps + min(3 * steps, max(SHORTEST_WAIT, steps // STEPS_PER_WAIT))
+        whole = min(
+            LARGEST_WHOLE, max(2 * SLICE_SIZE, sum(probe.layer.size for probe in probes) // MODEL_PER_WHOLE)
+        )
+        stepping = [
+            probe
+            for probe in probes
+            if probe.param.grad is not None
+            and not probe.param.grad.is_sparse
+            and optimizer.state.get(probe.param)
+        ]
+        # Matrices come first: they hold most weights, and only they have narrow state.
+        stepping.sort(key=lambda probe: not probe.layer.is_matrix)
+        turn = self._done % max(1, len(stepping))
+        for skipped, probe in enumerate(stepping[turn:] + stepping[:turn]):
+            rows = _rows_to_replay(optimizer, probe)
+            if probe.layer.size // (1 if rows is None else len(probe.param)) * (rows or 1) <= whole:
+                self._done += skipped + 1
+                return Replay(optimizer, probe, rows)
+        return None
+
+
+def _rows_to_replay(optimizer: RuleOptimizer, probe: Probe) -> int | None:
+    """None where only the whole tensor will do."""
+    if probe.layer.size <= SLICE_SIZE or probe.sharded:
+        return None
+    group = optimizer.param_groups[optimizer._place(probe.param)[0]] | {"max_grad_norm": None}
+    program = optimizer._layout(probe.param, group).program
+    has_sums_of_its_own = not set(program.scratch) <= set(program.reports.values())
+    return None if has_sums_of_its_own else math.ceil(SLICE_SIZE * len(probe.param) / probe.layer.size)
