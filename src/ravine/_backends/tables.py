@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ravine._backends.interface import Array, Integers, Launch, Scalars, Slab
-from ravine._backends.tiles import cut
+from ravine._backends.tiles import Tiling, cut
 from ravine._expressions.kernel import Access, Grid, Instruction, Kernel, Operand
 
 
@@ -29,71 +29,104 @@ Run = Callable[[Integers, NDArray[np.int32]], None]
 class TableBackend(abc.ABC):
     name: str
     tile_size: ClassVar[int]
+    # Whether a tile writes each of its partial sums once, for rows too. If not, it adds to zeros,
+    # and for a row straight to the result.
+    writes_partials: ClassVar[bool] = False
 
     @abc.abstractmethod
     def prepare(self, kernel: Kernel, tiles: Integers, device: torch.device) -> Run:
         """Compiles the kernel for a table of at least one tile.
 
         A sum goes to entry Tile.NUMBER of its operand (Access.TENSOR), to row Tile.BAND (COLUMN),
-        or straight to its row's entry (ROW; the tiles then span whole rows).
+        or to the entries from Tile.ROW_SUMS on (ROW).
         """
+
+    def widest_tile(self, kernel: Kernel) -> int | None:
+        """In columns, or None for whole rows."""
+        return None if Access.ROW in _sums(kernel).values() else self.tile_size
 
     def bind(self, kernel: Kernel, grids: Mapping[int, Grid], device: torch.device) -> Launch:
         return _TableLaunch(self, kernel, grids, device)
 
 
-def _adder(keep: Access) -> Kernel:
-    operands = (Operand("float32", Access.EACH), Operand("float32", keep))
-    return Kernel(operands, (), (Instruction("load", "float", (), 0), Instruction("sum", "float", (0,), 1)))
+def _sums(kernel: Kernel) -> dict[int, Access]:
+    return {index: kernel.operands[index].access for index in kernel.targets("sum")}
+
+
+def _tensor_table(kernel: Kernel, grids: Sequence[Grid]) -> Integers:
+    table = np.zeros((len(grids), len(Field) + len(kernel.operands)), np.int64)
+    table[:, : len(Field)] = [(grid.columns, grid.first, grid.row_stride) for grid in grids]
+    return table
+
+
+def _partial_grids(access: Access, grids: Sequence[Grid], tiling: Tiling) -> list[Grid]:
+    """Each tensor's partial sums: one row to be added up, or else a column for each result."""
+    cuts = zip(grids, tiling.bands.tolist(), tiling.strips.tolist(), strict=True)
+    if access is Access.TENSOR:
+        return [Grid(1, 1, grid.matrices * bands * strips) for grid, bands, strips in cuts]
+    if access is Access.ROW:
+        return [Grid(1, strips, grid.matrices * grid.rows) for grid, _, strips in cuts]
+    return [Grid(grid.matrices, bands, grid.columns) for grid, bands, _ in cuts]
+
+
+class _Adder:
+    """Holds some operands' partial sums, and adds them all up in one launch."""
+
+    def __init__(
+        self, backend: TableBackend, keep: Access, partials: Mapping[int, list[Grid]], device: torch.device
+    ) -> None:
+        kernel = Kernel(
+            (Operand("float32", Access.EACH), Operand("float32", keep)),
+            (),
+            (Instruction("load", "float", (), 0), Instruction("sum", "float", (0,), 1)),
+        )
+        grids = [grid for own in partials.values() for grid in own]
+        widest = None if keep is Access.TENSOR else backend.widest_tile(kernel)
+        tiles = cut(grids, backend.tile_size, widest, {keep}, whole_columns=True).tiles
+        self._run = backend.prepare(kernel, tiles, device)
+        # Padded, so that each tensor's share starts on a 16-byte boundary.
+        self.slab = Slab([-(-grid.size // 4) * 4 for grid in grids], torch.float32, device)
+        self.pointers = dict(zip(partials, self.slab.pointers.reshape(len(partials), -1), strict=True))
+        self._table = _tensor_table(kernel, grids)
+        self._table[:, -2] = self.slab.pointers
+        self._no_scalars = np.zeros((len(grids), 0), np.int32)
+
+    def __call__(self, results: Sequence[Integers]) -> None:
+        self._table[:, -1] = np.concatenate([results[operand] for operand in self.pointers])
+        self._run(self._table, self._no_scalars)
 
 
 class _TableLaunch:
     def __init__(
-        self,
-        backend: TableBackend,
-        kernel: Kernel,
-        grids: Mapping[int, Grid],
-        device: torch.device,
-        adds_partials: bool = False,
+        self, backend: TableBackend, kernel: Kernel, grids: Mapping[int, Grid], device: torch.device
     ) -> None:
-        self._members = np.array(list(grids), np.int64)
+        self._members, own_grids = np.array(list(grids), np.int64), list(grids.values())
         self._integer_scalars = [index for index, kind in enumerate(kernel.scalars) if kind == "int"]
-        sums = {index: kernel.operands[index].access for index in kernel.targets("sum")}
-        tiling = cut(list(grids.values()), backend.tile_size, set(sums.values()), adds_partials)
+        sums = _sums(kernel)
+        tiling = cut(own_grids, backend.tile_size, backend.widest_tile(kernel), set(sums.values()))
         self._run = backend.prepare(kernel, tiling.tiles, device) if len(tiling.tiles) else None
-        self._table = np.zeros((len(grids), len(Field) + len(kernel.operands)), np.int64)
-        self._table[:, : len(Field)] = [(g.columns, g.first, g.row_stride) for g in grids.values()]
+        self._table = _tensor_table(kernel, own_grids)
 
-        self._partials: dict[int, tuple[Slab, _TableLaunch]] = {}
+        partials: dict[Access, dict[int, list[Grid]]] = {}
         for operand, access in sums.items():
-            if access is Access.ROW or adds_partials:
-                continue
-            shapes = {
-                member: Grid(1, 1, count) if access is Access.TENSOR else grid._replace(rows=bands)
-                for (member, grid), count, bands in zip(
-                    grids.items(), tiling.counts.tolist(), tiling.bands.tolist(), strict=True
-                )
-            }
-            sizes = np.zeros(self._members.max() + 1, np.int64)
-            sizes[self._members] = [shape.size for shape in shapes.values()]
-            adder = _adder(Access.ROW if access is Access.TENSOR else Access.COLUMN)
-            self._partials[operand] = (
-                Slab(sizes, torch.float32, device),
-                _TableLaunch(backend, adder, shapes, device, adds_partials=True),
-            )
+            if self._run and (access is not Access.ROW or backend.writes_partials):
+                keep = Access.TENSOR if access is Access.TENSOR else Access.COLUMN
+                partials.setdefault(keep, {})[operand] = _partial_grids(access, own_grids, tiling)
+        self._adders = [_Adder(backend, keep, own, device) for keep, own in partials.items()]
+        self._partials = {operand: own for adder in self._adders for operand, own in adder.pointers.items()}
+        self._zeroed = [] if backend.writes_partials else [adder.slab.buffer for adder in self._adders]
 
     def __call__(self, arrays: Sequence[Array], scalars: Scalars) -> None:
         if self._run is None:
             return
-        targets = list(arrays)
-        for operand, (partials, _) in self._partials.items():
-            partials.buffer.zero_()
-            targets[operand] = partials
-        for column, array in enumerate(targets, len(Field)):
-            self._table[:, column] = array.pointers[self._members]
+        pointers = [array.pointers[self._members] for array in arrays]
+        for operand, own in enumerate(pointers):
+            self._table[:, len(Field) + operand] = self._partials.get(operand, own)
+        for buffer in self._zeroed:
+            buffer.zero_()
         self._run(self._table, self._as_bits(scalars))
-        for operand, (partials, add) in self._partials.items():
-            add((partials, arrays[operand]), scalars[:0])
+        for add in self._adders:
+            add(pointers)
 
     def _as_bits(self, scalars: Scalars) -> NDArray[np.int32]:
         rows = scalars.T[self._members]

@@ -15,6 +15,8 @@ from ravine._expressions.kernel import Access, Grid
 
 # Column sums take one partial row a tile: 1/128 of the weights' size.
 _ROWS_PER_PARTIAL = 128
+# A shorter row takes as long as one of this length.
+SHORTEST_ROW = 16
 
 
 class Tile(enum.IntEnum):
@@ -28,19 +30,24 @@ class Tile(enum.IntEnum):
     COLUMNS = 5
     BAND = 6  # which row of its tensor's partial column sums the tile adds to
     NUMBER = 7  # which of its tensor's partial sums the tile adds to
+    ROW_SUMS = 8  # where the tile's rows start among its tensor's partial row sums
 
 
 class Tiling(NamedTuple):
     tiles: Integers
-    counts: Integers  # tiles in each tensor
-    bands: Integers  # bands of rows in each matrix of each tensor
+    bands: Integers  # tiles down each matrix of each tensor
+    strips: Integers  # tiles across
 
 
-def cut(grids: Sequence[Grid], size: int, sums: set[Access], whole_columns: bool = False) -> Tiling:
-    """Tiles of about `size` positions, which must be a multiple of every block size."""
+def cut(
+    grids: Sequence[Grid], size: int, widest: int | None, sums: set[Access], whole_columns: bool = False
+) -> Tiling:
+    """Tiles of about `size` positions. `widest` is a multiple of every block size, or None for whole rows."""
     matrices, rows, columns = np.array([grid[:3] for grid in grids], np.int64).reshape(-1, 3).T
-    width = np.maximum(columns if Access.ROW in sums else np.minimum(columns, size), 1)
-    height = np.maximum(size // width, _ROWS_PER_PARTIAL if Access.COLUMN in sums else 1)
+    width = np.maximum(columns if widest is None else np.minimum(columns, widest), 1)
+    height = np.maximum(
+        size // np.maximum(width, SHORTEST_ROW), _ROWS_PER_PARTIAL if Access.COLUMN in sums else 1
+    )
     if whole_columns:
         height = np.maximum(rows, 1)
     across, down = -(-columns // width), -(-rows // height)
@@ -48,9 +55,9 @@ def cut(grids: Sequence[Grid], size: int, sums: set[Access], whole_columns: bool
 
     tensor = np.repeat(np.arange(len(grids)), counts)
     number = np.arange(len(tensor)) - (np.cumsum(counts) - counts)[tensor]
-    band, column = np.divmod(number, across[tensor])
+    band, strip = np.divmod(number, across[tensor])
     matrix, row = np.divmod(band, down[tensor])
-    row, column = row * height[tensor], column * width[tensor]
+    row, column = row * height[tensor], strip * width[tensor]
     fields = {
         Tile.TENSOR: tensor,
         Tile.MATRIX: matrix,
@@ -60,5 +67,6 @@ def cut(grids: Sequence[Grid], size: int, sums: set[Access], whole_columns: bool
         Tile.COLUMNS: np.minimum(width[tensor], columns[tensor] - column),
         Tile.BAND: band,
         Tile.NUMBER: number,
+        Tile.ROW_SUMS: (strip * matrices[tensor] + matrix) * rows[tensor] + row,
     }
-    return Tiling(np.stack([fields[field] for field in Tile], axis=1), counts, down)
+    return Tiling(np.stack([fields[field] for field in Tile], axis=1), down, across)

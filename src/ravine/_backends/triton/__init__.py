@@ -1,0 +1,1 @@
+"""The GPU back end: kernels printed as Triton source."""

@@ -1,0 +1,87 @@
+"""Builds kernels for a device, tries each on scratch tensors, and launches them."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+import triton
+
+from ravine._backends.interface import BackendUnavailableError, Integers
+from ravine._backends.tables import Run, TableBackend
+from ravine._backends.triton import build
+from ravine._backends.triton.source import PATCH, STRIP, has_rows, patch_widths, source
+from ravine._backends.triton.trial import Trial
+from ravine._backends.triton.uploads import TableRun
+from ravine._expressions.kernel import Kernel
+
+_OLDEST_TRITON = (3, 6)
+_Variant = tuple[Kernel, tuple[int, ...], torch.device]
+
+
+@contextlib.contextmanager
+def _unavailable_on_failure() -> Iterator[None]:
+    """Triton fails in many ways: its own errors, a missing C compiler, a driver that is too old."""
+    try:
+        yield
+    except (BackendUnavailableError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        # A compiler's message starts with the source and ends with the reason.
+        reason = " ".join(str(error).strip().splitlines()[-3:])
+        raise BackendUnavailableError(
+            f"a kernel fails to build ({type(error).__name__}: {reason})"
+        ) from error
+
+
+class _Untried(TableBackend):
+    """Launches kernels as they come. This is what a trial tries."""
+
+    name = "triton"
+    tile_size = 8 * PATCH
+    writes_partials = True
+
+    def __init__(self) -> None:
+        self._launchers: dict[_Variant, build.Launcher] = {}
+
+    def widest_tile(self, kernel: Kernel) -> int:
+        return STRIP if has_rows(kernel) else self.tile_size
+
+    def prepare(self, kernel: Kernel, tiles: Integers, device: torch.device) -> Run:
+        variant = kernel, patch_widths(kernel, tiles), device
+        if variant not in self._launchers:
+            text = source(*variant[:2])
+            is_gpu = device.type == "cuda"
+            self._launchers[variant] = build.for_gpu(text, device) if is_gpu else build.for_interpreter(text)
+        return TableRun(self._launchers[variant], tiles, device)
+
+
+class TritonBackend(_Untried):
+    def __init__(self) -> None:
+        if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+            raise BackendUnavailableError(f"it needs Triton 3.6 or later, not {triton.__version__}")
+        self._untried = _Untried()
+        self._faults: dict[_Variant, str | None] = {}
+        self._lock = threading.Lock()  # Each GPU's backward hooks run on a thread of their own.
+
+    def _fault(self, variant: _Variant) -> str | None:
+        kernel, widths, device = variant
+        try:
+            with _unavailable_on_failure():
+                Trial(kernel, widths).check(self._untried, device)
+        except BackendUnavailableError as error:
+            return str(error)
+        return None
+
+    def prepare(self, kernel: Kernel, tiles: Integers, device: torch.device) -> Run:
+        if device.type != ("cpu" if triton.knobs.runtime.interpret else "cuda"):
+            raise BackendUnavailableError(
+                "it runs on CUDA and ROCm tensors, or with TRITON_INTERPRET=1 on CPU tensors instead"
+            )
+        variant = kernel, patch_widths(kernel, tiles), device
+        with self._lock:
+            if variant not in self._faults:
+                self._faults[variant] = self._fault(variant)
+            if fault := self._faults[variant]:
+                raise BackendUnavailableError(fault)
+            return self._untried.prepare(kernel, tiles, device)

@@ -1,0 +1,241 @@
+"""Prints a kernel as a Triton function. Each program takes one tile, a patch at a time.
+
+The function has a path for each patch shape that its tiles need, with and without vector loads.
+A tile picks its own, so an odd tensor slows no other and a new pointer never needs a new kernel.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ravine._backends.interface import Integers
+from ravine._backends.tables import Field
+from ravine._backends.tiles import SHORTEST_ROW, Tile
+from ravine._backends.triton.operations import POINTEES, expression, narrowed, widened
+from ravine._expressions.kernel import Access, Instruction, Kernel
+
+THREADS = 128
+VECTOR = 8  # neighbours that a thread takes: 128 bits of bf16
+PATCH = THREADS * VECTOR
+# Patches with several rows work a column's values out once, and keep its sum in a register.
+STRIP = 256
+_UNIFORM, _BY_COLUMN, _BY_ELEMENT = range(3)
+_LEVELS = {Access.TENSOR: _UNIFORM, Access.COLUMN: _BY_COLUMN}
+
+
+def has_rows(kernel: Kernel) -> bool:
+    return any(operand.access in (Access.ROW, Access.COLUMN) for operand in kernel.operands)
+
+
+def patch_widths(kernel: Kernel, tiles: Integers) -> tuple[int, ...]:
+    """For each tile the narrowest that holds its rows, and for a tile of one row the widest."""
+    widths = (max(SHORTEST_ROW, kernel.block), 64, STRIP, PATCH)[: 3 if has_rows(kernel) else 4]
+    choices = np.where(tiles[:, Tile.ROWS] > 1, np.searchsorted(widths[:-1], tiles[:, Tile.COLUMNS]), -1)
+    return tuple(sorted({widths[choice] for choice in np.unique(choices)}))
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _levels(kernel: Kernel) -> list[int]:
+    """The loop in which each instruction belongs."""
+    levels: list[int] = []
+    for step in kernel.instructions:
+        if step.op == "load":
+            levels.append(_LEVELS.get(kernel.operands[step.value].access, _BY_ELEMENT))
+        elif step.op in ("position", "block_max", "store", "sum"):
+            levels.append(_BY_ELEMENT)
+        else:
+            levels.append(max((levels[arg] for arg in step.args), default=_UNIFORM))
+    return levels
+
+
+def _pointer(kernel: Kernel, index: int, address: str) -> str:
+    return f"({address}).to(tl.pointer_type({POINTEES[kernel.operands[index].dtype]}))"
+
+
+def _vectors(kernel: Kernel) -> list[int]:
+    """The operands that a thread reads or writes several entries of."""
+    return [i for i, operand in enumerate(kernel.operands) if operand[1:] == (Access.EACH, 1)]
+
+
+def _overwrites(kernel: Kernel) -> list[str]:
+    """Triton may have one thread store an entry that another has yet to load."""
+    return ["tl.debug_barrier()"] if set(kernel.targets("load")) & set(kernel.targets("store")) else []
+
+
+class _Path(NamedTuple):
+    """The loops over one tile. Values have the shape (rows, blocks, block), or 1 in its place."""
+
+    kernel: Kernel
+    rows: int
+    columns: int
+    is_aligned: bool
+
+    @property
+    def unit(self) -> int:
+        """Offsets are counted in units and multiplied out, which proves their alignment to the compiler."""
+        return max(self.kernel.block, VECTOR if self.is_aligned else 1)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        block = self.kernel.block if self.kernel.block > 1 else self.columns
+        return self.rows, self.columns // block, block
+
+    def _lanes(self, span: int = 1) -> str:
+        _, blocks, block = self.shape
+        within = f"tl.arange(0, {block // span})[None, None, :]"
+        return f"(tl.arange(0, {blocks})[None, :, None] * {block // span} + {within})"
+
+    def _place(self, index: int) -> str:
+        """The addresses of the patch's entries in an operand."""
+        operand = self.kernel.operands[index]
+        if operand.access is Access.ROW:
+            return f"p{index} + first_row + row"
+        if operand.access is Access.COLUMN:
+            return f"p{index} + matrix * columns + first_column + column"
+        if operand.access is Access.TENSOR:
+            return f"p{index} + tl.full({self.shape}, 0, tl.int32)"
+        span = 2 if operand.dtype == "uint4" else operand.span
+        return f"p{index} + units * {self.unit // span} + {self._lanes(span)}"
+
+    def _load(self, number: int, index: int) -> Iterator[str]:
+        dtype, access, _ = self.kernel.operands[index]
+        mask = {Access.ROW: "in_rows", Access.COLUMN: "in_columns"}.get(access, "inside")
+        yield f"v{number} = " + widened(f"tl.load({self._place(index)}, {mask})", dtype)
+        if dtype == "uint4":
+            yield f"v{number} = tl.reshape(tl.join(v{number} & 15, v{number} >> 4), {self.shape})"
+
+    def _store(self, index: int, value: str) -> Iterator[str]:
+        dtype = self.kernel.operands[index].dtype
+        if dtype == "uint4":
+            pairs = (*self.shape[:2], self.shape[2] // 2, 2)
+            yield f"low, high = tl.split(tl.reshape(tl.broadcast_to({value}, {self.shape}), {pairs}))"
+            value = "(low | (high << 4))"
+        yield f"tl.store({self._place(index)}, {narrowed(value, dtype)}, inside)"
+
+    def _sum(self, index: int, value: str) -> Iterator[str]:
+        terms = f"tl.broadcast_to(tl.where(inside, {value}, 0.0), {self.shape})"
+        if self.kernel.operands[index].access is Access.ROW:
+            yield f"tl.store(p{index} + row_sums + row, {_added(terms, 2, 1)}, in_rows)"
+        else:
+            yield f"sum{index} = sum{index} + {terms}"
+
+    def _instruction(self, number: int, step: Instruction) -> Iterable[str]:
+        match step.op:
+            case "load":
+                return self._load(number, step.value)
+            case "store":
+                return self._store(step.value, f"v{step.args[0]}")
+            case "sum":
+                return self._sum(step.value, f"v{step.args[0]}")
+            case "position":
+                return [f"v{number} = position + row * row_stride + column"]
+            case "block_max":
+                whole = f"tl.broadcast_to(v{step.args[0]}, {self.shape})"
+                return [f"v{number} = tl.reduce({whole}, 2, larger, keep_dims=True)"]
+        return [f"v{number} = {expression(step)}"]
+
+    def _instructions(self, level: int, writes: bool = False) -> Iterator[str]:
+        for number, (step, own) in enumerate(
+            zip(self.kernel.instructions, _levels(self.kernel), strict=True)
+        ):
+            if own == level and (step.op in ("store", "sum")) == writes:
+                yield from self._instruction(number, step)
+
+    def _summed(self, access: Access) -> list[int]:
+        return [i for i in self.kernel.targets("sum") if self.kernel.operands[i].access is access]
+
+    def _zeros(self, access: Access) -> list[str]:
+        return [f"sum{index} = tl.full({self.shape}, 0.0, tl.float32)" for index in self._summed(access)]
+
+    def _patch(self) -> Iterator[str]:
+        yield f"row = down + tl.arange(0, {self.rows})[:, None, None]"
+        yield "in_rows = row < height"
+        yield "inside = in_rows & in_columns"
+        yield f"units = start // {self.unit} + across + row.to(tl.int64) * (stride // {self.unit})"
+        yield from self._instructions(_BY_ELEMENT)
+        yield from _overwrites(self.kernel)
+        yield from self._instructions(_BY_ELEMENT, writes=True)
+        yield f"down = down + {self.rows}"
+
+    def _strip(self) -> Iterator[str]:
+        yield f"column = across * {self.unit} + {self._lanes()}"
+        # A block is inside or outside as a whole, so one mask serves codes and scales alike.
+        first = f"across * {self.unit} + {self._lanes(self.kernel.block)} * {self.kernel.block}"
+        yield f"in_columns = {first} < width // {self.unit} * {self.unit}"
+        yield from self._instructions(_BY_COLUMN)
+        yield from self._zeros(Access.COLUMN)
+        yield "down = 0"
+        yield "while down < height:"
+        yield from _indented(self._patch())
+        for index in self._summed(Access.COLUMN):
+            place = f"p{index} + band * columns + first_column + column"
+            yield f"tl.store({place}, {_added(f'sum{index}', 0)}, in_columns)"
+        yield f"across = across + {self.columns // self.unit}"
+
+    def lines(self) -> Iterator[str]:
+        vectors = _vectors(self.kernel) if self.is_aligned else []
+        for index in range(len(self.kernel.operands)):
+            pointer = _pointer(self.kernel, index, f"a{index} >> 4 << 4" if index in vectors else f"a{index}")
+            yield f"p{index} = " + (f"tl.multiple_of({pointer}, 16)" if index in vectors else pointer)
+        yield from self._zeros(Access.TENSOR)
+        yield "across = 0"
+        yield f"while across < width // {self.unit}:"
+        yield from _indented(self._strip())
+        for index in self._summed(Access.TENSOR):
+            place = f"p{index} + number + tl.full((1, 1, 1), 0, tl.int32)"
+            yield f"tl.store({place}, {_added(f'sum{index}', 0, 1, 2)})"
+
+
+def _added(terms: str, *axes: int) -> str:
+    for axis in axes:
+        terms = f"tl.reduce({terms}, {axis}, add, keep_dims=True)"
+    return terms
+
+
+def _prologue(kernel: Kernel) -> Iterator[str]:
+    yield f"tile = tiles + tl.program_id(0).to(tl.int64) * {len(Tile)}"
+    for field in Tile:
+        name = {Tile.ROWS: "height", Tile.COLUMNS: "width"}.get(field)
+        yield f"{name or field.name.lower()} = tl.load(tile + {field:d})" + (".to(tl.int32)" if name else "")
+    yield f"own = tensors + tensor * {len(Field) + len(kernel.operands)}"
+    yield f"own_scalars = scalars + tensor * {len(kernel.scalars)}"
+    yield f"columns = tl.load(own + {Field.COLUMNS:d})"
+    yield f"row_stride = tl.load(own + {Field.ROW_STRIDE:d}).to(tl.int32)"
+    yield f"position = tl.load(own + {Field.FIRST_POSITION:d}) + first_row * row_stride + first_column"
+    yield "position = position.to(tl.int32)"
+    yield "start = first_row * columns + first_column"
+    yield "stride = tl.where(height > 1, columns, 0)"
+    for index in range(len(kernel.operands)):
+        yield f"a{index} = tl.load(own + {len(Field) + index})"
+    for number, (step, level) in enumerate(zip(kernel.instructions, _levels(kernel), strict=True)):
+        if level == _UNIFORM and step.op == "load":
+            entry = f"tl.load({_pointer(kernel, step.value, f'a{step.value}')})"
+            yield f"v{number} = {widened(entry, kernel.operands[step.value].dtype)}"
+        elif level == _UNIFORM:
+            yield f"v{number} = {expression(step)}"
+
+
+def _paths(kernel: Kernel, widths: tuple[int, ...]) -> Iterator[str]:
+    if not _vectors(kernel):  # such as a stage with one value a tensor
+        yield from _Path(kernel, 1, widths[-1] if has_rows(kernel) else SHORTEST_ROW, False).lines()
+        return
+    addresses = " | ".join(f"a{index}" for index in _vectors(kernel))
+    yield f"is_odd = (((start | stride | width) & {VECTOR - 1}) | (({addresses}) & 15)) != 0"
+    yield "path = is_odd.to(tl.int32)" + "".join(f" + 2 * (width > {w}).to(tl.int32)" for w in widths[:-1])
+    # Scalar accesses need more registers, and the neediest path sets the number for all.
+    odd = PATCH // 2
+    for number, width in enumerate(widths):
+        yield f"if path == {2 * number}:"
+        yield from _indented(_Path(kernel, PATCH // width, width, True).lines())
+        yield f"if path == {2 * number + 1}:"
+        yield from _indented(_Path(kernel, max(odd // width, 1), min(width, odd), False).lines())
+
+
+def source(kernel: Kernel, widths: tuple[int, ...]) -> str:
+    """Defines `ravine_stage`, given `tl` and the combiners `add` and `larger`. No user's text gets in."""
+    body = _indented([*_prologue(kernel), *_paths(kernel, widths)])
+    return "\n".join(["def ravine_stage(tiles, tensors, scalars):", *body, ""])
