@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ravine._backends import select
 from ravine._backends.interface import Array, Launch, Slab, Tensors
-from ravine._engine import sharding
+from ravine._engine import collectives, sharding
 from ravine._engine.host import HostValues
 from ravine._engine.layout import Layout, torch_dtype
 from ravine._engine.program import Stage
@@ -40,6 +40,7 @@ class Bucket:
         first = members[0].layout
         self.program, self.device = first.program, first.device
         self.split = first.sharding.split if first.sharding else None
+        self._sharded_arrays = [a.name for a in self.program.arrays if self.split and first.dims(a)]
         self.places = [member.place for member in members]
         self.noise_keys = noise.parameter_keys([member.number for member in members])
         self.groups, self.group_of = np.unique([member.group for member in members], return_inverse=True)
@@ -83,11 +84,11 @@ class Bucket:
         try:
             kept = {a.name: list(map(itemgetter(a.name), states)) for a in self.program.arrays}
             steps = list(map(itemgetter("step"), states))
-        except KeyError:
+            for name in self._sharded_arrays:
+                kept[name] = list(map(sharding.part_of, kept[name]))
+            weights = list(map(sharding.part_of, owners)) if self.split else owners
+        except (KeyError, AttributeError):
             return None
-        if self.split:
-            kept = {name: list(map(sharding.local, tensors)) for name, tensors in kept.items()}
-        weights = list(map(sharding.local, owners)) if self.split else owners
 
         fixed = {WEIGHT: weights, **kept}
         found: list[list[Any]] = [list(map(Tensor.data_ptr, tensors)) for tensors in fixed.values()]
@@ -149,10 +150,12 @@ class BucketStep:
         for launch in self.bucket.launches[stage]:
             launch(arrays, scalars)
         for array, function in stage.transforms:
+            jobs = []
             for index, (_, _, group, layout, _) in enumerate(self.bucket.members):
                 part = self._arrays[array.name].tensor(index).view(layout.local_shape)
                 on_whole = partial(_call_with, function, self._groups[group])
-                part.copy_(layout.sharding.on_whole(on_whole, part) if layout.sharding else on_whole(part))
+                jobs.append(collectives.Job(on_whole, layout.sharding, part))
+            collectives.transform(jobs, self.bucket.split)
 
     def finish(self) -> None:
         for state, step in zip(self._states, self._steps.tolist(), strict=True):

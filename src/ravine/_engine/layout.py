@@ -61,7 +61,9 @@ class Layout:
         self.sharding = sharding.Sharding(param) if sharding.is_sharded(param) else None
         part = sharding.local(param)
         self.local_shape, self.device = tuple(part.shape), part.device
-        self._check_cuts()
+        if self.block:
+            self.check_cuts('Give its group state_format="bf16".')
+        self._check_positions()
         # Where the order of the elements is of no account, a channels-last weight is read as it lies.
         self.order: tuple[int, ...] | None = None
         is_free = not (
@@ -70,18 +72,30 @@ class Layout:
         if is_free and not part.is_contiguous() and part.permute(memory_order(part)).is_contiguous():
             self.order = memory_order(part)
 
-    def _check_cuts(self) -> None:
-        if not (self.block and self.sharding):
+    def check_cuts(self, remedy: str) -> None:
+        """Refuses shards that narrow state cannot follow."""
+        if not self.sharding:
             return
-        blocked = len(self._packed(self.shape, self.block)) - 1
+        blocked = len(self._packed(self.shape, self.possible_block)) - 1
         for dim in self.sharding.cut_dims:
-            parts = self.sharding.parts(dim)
-            is_between = dim == blocked and math.prod(self.shape[dim:]) % (parts * self.block) == 0
+            parts = self.sharding.slices(dim)
+            is_between = dim == blocked and math.prod(self.shape[dim:]) % (parts * self.possible_block) == 0
             if dim >= blocked and not (is_between and self.shape[dim] % parts == 0):
                 raise ValueError(
                     f"Sharding shape {self.shape} {parts} ways on dimension {dim} would cut a parameter's "
-                    f'narrow state inside a block of {self.block}. Give its group state_format="bf16".'
+                    f"narrow state inside a block of {self.possible_block}. {remedy}"
                 )
+
+    def _check_positions(self) -> None:
+        if not self.sharding or self.sharding.is_one_grid or self.program.is_factored:
+            return
+        kernels = (stage.kernel for stage in self.program.stages if stage.space is Space.ELEMENTS)
+        if any(step.op == "position" for kernel in kernels for step in kernel.instructions):
+            raise ValueError(
+                f"A parameter of shape {self.shape} is sharded on dimensions {self.sharding.cut_dims} in a "
+                "way that stochastic rounding and slice_p cannot follow. Shard it on dimension 0 and at "
+                "most one other, or keep its weights and state in fp32."
+            )
 
     def _packed(self, shape: Sequence[int], span: int) -> tuple[int, ...]:
         if self.shape[-1] % self.possible_block == 0:
@@ -123,14 +137,16 @@ class Layout:
                 Space.TENSOR: (1, 1),
             }
             return Grid(1, *small[space])
-        first, cut = 0, 0
-        if self.sharding:
-            first = sum(at * math.prod(self.shape[dim + 1 :]) for dim, at in enumerate(self.sharding.offsets))
-            cut = max(self.sharding.cut_dims, default=0)
-        if self.program.is_factored:
+        first, cut, pieces = 0, 0, 1
+        if self.sharding and self.sharding.cuts and math.prod(self.local_shape):
+            starts = (runs[0].start for runs in self.sharding.runs)
+            first = sum(start * math.prod(self.shape[dim + 1 :]) for dim, start in enumerate(starts))
+            cut = self.sharding.cut_dims[-1]
+            pieces = self.sharding.pieces(cut) if self.sharding.is_one_grid else 1
+        if self.program.is_factored:  # A stack that is cut across its rows draws other noise than the whole.
             return Grid(matrices, rows, columns, first, self.shape[-1])
-        runs, length = math.prod(self.local_shape[:cut]), math.prod(self.local_shape[cut:])
-        return Grid(1, runs, length, first, math.prod(self.shape[cut:]))
+        runs, length = math.prod(self.local_shape[:cut]) * pieces, math.prod(self.local_shape[cut:]) // pieces
+        return Grid(1, runs, length, first, math.prod(self.shape[cut:]) // pieces)
 
     def ordered(self, tensor: Tensor) -> Tensor:
         """A tensor of the parameter's shape, viewed in the order in which kernels go through it."""

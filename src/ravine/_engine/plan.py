@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ravine._engine import sharding, state
+from ravine._engine import collectives, sharding, state, wrappers
 from ravine._engine.bucket import Bucket, BucketStep, GroupValues, Member
 from ravine._engine.checks import check_gradient, check_no_overlap
 from ravine._engine.layout import Layout, Rule
@@ -30,28 +30,30 @@ class Batch(NamedTuple):
     counts: tuple[int, ...]
     traits: tuple[Traits, ...]
     first: int = 0
+    numbers: Sequence[int] = ()  # in place of `first`, where they do not follow one another
 
 
 def _bucket_members(rule: Rule, batch: Batch) -> dict[tuple[Any, ...], list[Member]]:
     """Keys hold nothing that differs between ranks, so that all ranks' collectives line up."""
     buckets: dict[tuple[Any, ...], list[Member]] = defaultdict(list)
     groups = (group for group, count in enumerate(batch.counts) for _ in range(count))
-    transformed = 0
+    transformed = matrices = 0
     for place, (param, grad, group) in enumerate(zip(batch.params, batch.grads, groups, strict=True)):
         if grad is None:
             continue
         layout = Layout(rule, batch.traits[group], param, grad.dtype)
         weight = sharding.local(param)
-        check_gradient(weight, grad, batch.first + place)
+        number = batch.numbers[place] if batch.numbers else batch.first + place
+        check_gradient(weight, grad, number)
         wave = 0
         if any(stage.transforms for stage in layout.program.stages):
             transformed += math.prod(layout.shape)
             wave = transformed // _TRANSFORMED_AT_ONCE
+            if layout.sharding:  # enough matrices at once for each rank to have one
+                wave, matrices = min(wave, matrices) // layout.sharding.ranks, matrices + 1
         split = layout.sharding and layout.sharding.split
         key = (dict(batch.traits[group])["backend"], layout.program, layout.device, split, wave)
-        buckets[key].append(
-            Member(place, batch.first + place, group, layout, layout.is_fusable(weight, grad))
-        )
+        buckets[key].append(Member(place, number, group, layout, layout.is_fusable(weight, grad)))
     return buckets
 
 
@@ -68,7 +70,7 @@ def _run_together(work: Iterable[tuple[BucketStep, Stage]]) -> None:
         if split:
             across_ranks += [(scratch[a.name].buffer, stage.space & ~a.space, split) for a in stage.sums]
         pooled += [scratch[array.name].buffer for array in stage.pooled]
-    sharding.all_reduce(across_ranks)
+    collectives.all_reduce(across_ranks)
     if pooled:
         total = _joined(pooled).sum()
         for buffer in pooled:
@@ -116,6 +118,14 @@ class Plan:
                 _run_together([(step, stage)])
             step.finish()
 
+    def communicated_shapes(self) -> list[tuple[int, ...]]:
+        return [
+            member.layout.shape
+            for bucket in self.buckets
+            if bucket.split and any(stage.sums or stage.transforms for stage in bucket.program.stages)
+            for member in bucket.members
+        ]
+
     def reports(self) -> Reports:
         reports: Reports = defaultdict(list)
         for bucket in self.buckets:
@@ -135,25 +145,51 @@ def totals(*collected: Reports) -> Mapping[str, float]:
     return result
 
 
-def _dense_and_local(grad: Tensor | None, param: Tensor) -> Tensor | None:
-    if grad is None:
-        return None
-    if sharding.is_sharded(param):
-        return sharding.local_gradient(grad, param)
-    return grad if grad.layout is torch.strided else grad.to_dense()
+def _dense(grad: Tensor | None) -> Tensor | None:
+    return grad if grad is None or grad.layout is torch.strided else grad.to_dense()
 
 
 class Planner:
     """Keeps the plans that recent steps used."""
 
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
+    def __init__(self, rule: Rule, zero: wrappers.Zero | None = None) -> None:
+        self._rule, self._zero = rule, zero
+        self._agreed: tuple[Any, ...] = ()
         self.plans: dict[tuple[Any, ...], Plan] = {}
 
     def prepare(self, batch: Batch, states: States) -> tuple[Plan, list[BucketStep]]:
+        is_sharded = sharding.any_sharded(batch.params)
+        # Nothing here differs between ranks, as pointers and gradients may, so all agree at the same step.
+        if not (is_sharded or self._zero) or self._agreed == (batch.counts, batch.traits):
+            return self._prepare(batch, states, is_sharded)
+        known = set(states)
+        groups = self._zero.groups if self._zero else collectives.groups_of(batch.params)
+        try:
+            with collectives.together(groups) as facts:
+                plan, steps = self._prepare(batch, states, is_sharded)
+                facts += plan.communicated_shapes()
+        except Exception:
+            for param in states.keys() - known:  # or the ranks would differ in whether they have any state
+                del states[param]
+            raise
+        self._agreed = (batch.counts, batch.traits)
+        return plan, steps
+
+    def _new_plan(self, batch: Batch, states: States) -> Plan:
+        params = iter(batch.params)
+        for count, traits in zip(batch.counts, batch.traits, strict=True):
+            wrappers.check_fsdp1(self._rule, traits, list(itertools.islice(params, count)))
+            if self._zero:
+                self._zero.check(self._rule, traits)
+        numbers = self._zero.numbers(batch.params) if self._zero else ()
+        return Plan(self._rule, batch._replace(numbers=numbers), states)
+
+    def _prepare(self, batch: Batch, states: States, is_sharded: bool) -> tuple[Plan, list[BucketStep]]:
+        if is_sharded:
+            batch = batch._replace(grads=sharding.local_gradients(batch.grads, batch.params))
         layouts = [None if grad is None else grad.layout for grad in batch.grads]
-        if not set(layouts) <= {None, torch.strided} or sharding.any_sharded(batch.params):
-            batch = batch._replace(grads=list(map(_dense_and_local, batch.grads, batch.params)))
+        if not set(layouts) <= {None, torch.strided}:
+            batch = batch._replace(grads=list(map(_dense, batch.grads)))
         key = (tuple(map(id, batch.params)), tuple(layouts), batch.counts, batch.traits, batch.first)
         plan = self.plans.get(key)
         steps = plan.gather(batch, states) if plan else None
@@ -161,7 +197,7 @@ class Planner:
             # One plan for each parameter when they step one by one, or else a few for all of them.
             if len(self.plans) > (len(states) if len(batch.params) == 1 else 3):
                 self.plans.clear()
-            plan = self.plans[key] = Plan(self._rule, batch, states)
+            plan = self.plans[key] = self._new_plan(batch, states)
             steps = plan.gather(batch, states)
             assert steps is not None
         return plan, steps

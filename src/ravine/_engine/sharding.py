@@ -1,18 +1,18 @@
-"""Sharded parameters: each rank's part, state that is sharded alike, and sums across ranks.
-
-Whatever is refused here is refused from global shapes and placements, and so on every rank.
-"""
+"""Sharded parameters: which part each rank holds, and state that is sharded alike."""
 
 import math
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ravine._expressions.expr import Space
+
+# `to_local()` and `placements` give the same, but these are read for every tensor on every step.
+part_of, _placements = attrgetter("_local_tensor"), attrgetter("_spec.placements")
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -21,94 +21,153 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def any_sharded(tensors: Iterable[Tensor]) -> bool:
-    return any(map(is_sharded, {type(tensor): tensor for tensor in tensors}.values()))
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and any(issubclass(kind, module.DTensor) for kind in set(map(type, tensors)))
 
 
-def local(tensor: Any) -> Tensor:
-    return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
+def local(tensor: Tensor) -> Tensor:
+    return part_of(tensor) if is_sharded(tensor) else tensor
 
 
-def local_gradient(grad: Any, param: Any) -> Tensor:
-    """This rank's part, also of a gradient that is a partial sum or is still being communicated."""
-    if not is_sharded(grad):
+def local_gradients(grads: Sequence[Any], params: Sequence[Tensor]) -> list[Tensor | None]:
+    """This rank's parts, also of gradients that are partial sums or are still being communicated."""
+    dtensor = sys.modules["torch.distributed.tensor"].DTensor
+    parts, mismatched = list(grads), []
+    for place, (grad, param) in enumerate(zip(grads, params, strict=True)):
+        if isinstance(grad, dtensor) and isinstance(param, dtensor):
+            if _placements(grad) != _placements(param):
+                grad = grad.redistribute(placements=_placements(param))
+            part = part_of(grad)
+            parts[place] = part if type(part) is Tensor or not hasattr(part, "wait") else part.wait()
+        elif grad is not None and (isinstance(grad, dtensor) or isinstance(param, dtensor)):
+            mismatched.append(tuple(param.shape))  # Other ranks may be waiting to redistribute the next.
+    if mismatched:
         raise TypeError(
-            "A DTensor parameter has a plain gradient. Distribute the gradient like the parameter."
+            f"Of a parameter of shape {mismatched[0]} and its gradient, only one is a DTensor. "
+            "Distribute the gradient like the parameter."
         )
-    if grad.placements != param.placements:
-        grad = grad.redistribute(placements=param.placements)
-    part = grad.to_local()
-    return part if type(part) is Tensor else getattr(part, "wait", lambda: part)()
+    return parts
+
+
+def _chunk(runs: Sequence[range], parts: int, index: int) -> list[range]:
+    """As `torch.chunk` cuts: late chunks get fewer indices, or none."""
+    size = -(-sum(map(len, runs)) // parts)
+    start, chunk = index * size, []
+    for run in runs:
+        chunk.append(run[max(start, 0) : max(start + size, 0)])
+        start -= len(run)
+    return chunk
+
+
+class Cut(NamedTuple):
+    """What one dimension of a mesh does to a tensor. A strided shard takes a part of each of `pieces`."""
+
+    dim: int
+    parts: int
+    own: int
+    pieces: int
+
+    def share(self, held: Sequence[range], index: int) -> list[range]:
+        """The runs of indices that go to one rank, of those that the mesh's earlier dimensions have left."""
+        runs: list[range] = []
+        for piece in range(self.pieces):
+            for run in filter(None, _chunk(_chunk(held, self.pieces, piece), self.parts, index)):
+                runs.append(range(runs.pop().start, run.stop) if runs and runs[-1].stop == run.start else run)
+        return runs
+
+
+def cuts_of(tensor: Any) -> dict[int, Cut]:
+    """By dimension of the mesh. A plain tensor has none."""
+    if not is_sharded(tensor):
+        return {}
+    mesh, described = tensor.device_mesh, f"A DTensor of shape {tuple(tensor.shape)}"
+    if (coordinate := mesh.get_coordinate()) is None:
+        raise ValueError(
+            f"{described} is on a mesh without this rank. Leave it out of this rank's optimizer."
+        )
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError(f"{described} is a partial sum. Redistribute it to Shard or Replicate placements.")
+    return {
+        index: Cut(how.dim % tensor.ndim, parts, coordinate[index], getattr(how, "split_factor", 1))
+        for index, (how, parts) in enumerate(zip(tensor.placements, mesh.shape, strict=True))
+        if parts > 1 and not how.is_replicate()
+    }
 
 
 class Split(NamedTuple):
-    """The mesh, and the axis that each of its dimensions cuts (Space.HOST where it cuts none)."""
+    """The process group of each cut, the axis that it cuts, and where their buffers must be."""
 
-    mesh: Any
+    groups: tuple[Any, ...]
     axes: tuple[Space, ...]
+    device_type: str
 
 
 class Sharding:
     def __init__(self, param: Any) -> None:
-        from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-        if any(placement.is_partial() for placement in param.placements):
+        self._mesh, self._placements, self._shape = param.device_mesh, param.placements, tuple(param.shape)
+        cuts = cuts_of(param)
+        self.cuts = list(cuts.values())
+        self.cut_dims = sorted({cut.dim for cut in self.cuts})
+        self.ranks = math.prod(cut.parts for cut in self.cuts)
+        self.runs = [[range(size)] for size in self._shape]  # this rank's indices, in each dimension
+        self.shapes = [self._shape]  # before the first cut, and after each
+        for cut in self.cuts:
+            self.runs[cut.dim] = cut.share(self.runs[cut.dim], cut.own)
+            self.shapes.append(tuple(sum(map(len, runs)) for runs in self.runs))
+        if part_of(param).shape != self.shapes[-1]:
             raise ValueError(
-                "A parameter is a partial sum. Redistribute it to Shard or Replicate placements."
-            )
-        self.mesh, self._placements, self._shape = param.device_mesh, param.placements, param.shape
-        self._dims = [None if p.is_replicate() else p.dim % param.ndim for p in self._placements]
-        self.offsets = compute_local_shape_and_global_offset(self._shape, self.mesh, self._placements)[1]
-        self.cut_dims = sorted({dim for dim in self._dims if dim is not None and self.parts(dim) > 1})
-        if len([dim for dim in self.cut_dims if dim > 0]) > 1:
-            raise ValueError(
-                f"A parameter of shape {tuple(self._shape)} is sharded on dimensions {self.cut_dims}. "
-                "Shard it on dimension 0 and at most one other."
+                f"A DTensor of shape {self._shape} has a local part of shape {tuple(part_of(param).shape)}, "
+                f"where its placements give {self.shapes[-1]}. Make it with distribute_tensor."
             )
         last = {param.ndim - 2: Space.ROW_AXIS, param.ndim - 1: Space.COLUMN_AXIS}
-        axes = [last.get(dim, Space.BATCH_AXIS) if dim in self.cut_dims else Space.HOST for dim in self._dims]
-        self.split = Split(self.mesh, tuple(axes))
+        axes = tuple(last.get(cut.dim, Space.BATCH_AXIS) for cut in self.cuts)
+        self.split = Split(tuple(map(self._mesh.get_group, cuts)), axes, self._mesh.device_type)
 
-    def parts(self, dim: int) -> int:
-        return math.prod(self.mesh.size(index) for index, cut in enumerate(self._dims) if cut == dim)
+    def slices(self, dim: int) -> int:
+        """If a dimension divides evenly into this many, every cut falls between two of them."""
+        return math.prod(cut.parts for cut in self.cuts if cut.dim == dim) * self.pieces(dim)
+
+    def pieces(self, dim: int) -> int:
+        """The runs that a rank holds of a dimension. FSDP's stride over tensor parallel leaves just one."""
+        pieces = 1
+        for cut in self.cuts:
+            if cut.dim == dim:
+                pieces = max(pieces // cut.parts, 1) * cut.pieces
+        return pieces
+
+    @property
+    def is_one_grid(self) -> bool:
+        """Whether every rank's elements lie in the whole as equally long runs, equally far apart."""
+        if not self.cuts:
+            return True
+        *earlier, last = self.cut_dims
+        is_even = self.pieces(last) == 1 or self._shape[last] % self.slices(last) == 0
+        is_regular = is_even and len(self.runs[last]) <= self.pieces(last)
+        return is_regular and all(dim == 0 and len(self.runs[dim]) <= 1 for dim in earlier)
+
+    def cuts_for(self, dims: Sequence[int]) -> list[Cut]:
+        """Those of an array whose dimensions correspond to these of the parameter."""
+        return [cut._replace(dim=dims.index(cut.dim)) for cut in self.cuts if cut.dim in dims]
 
     def wrap(self, part: Tensor, shape: Sequence[int], dims: Sequence[int]) -> Tensor:
-        """Makes this rank's part a DTensor, whose dimensions are cut like these of the parameter."""
-        from torch.distributed.tensor import DTensor, Replicate, Shard
+        """Makes this rank's part a DTensor. `from_local` would move offloaded state to the mesh's device."""
+        from torch.distributed.tensor import DTensor, Replicate
+        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-        placements = [
-            Replicate() if dim not in dims else own if dims.index(dim) == dim else Shard(dims.index(dim))
-            for own, dim in zip(self._placements, self._dims, strict=True)
-        ]
-        stride = torch.empty(tuple(shape), device="meta").stride()
-        wrapped = DTensor.from_local(part, self.mesh, placements, shape=torch.Size(shape), stride=stride)
-        return wrapped if wrapped.device == part.device else wrapped.to(part.device)  # CPU offload
+        def moved(how: Any) -> Any:
+            if how.is_replicate() or (dim := how.dim % len(self._shape)) not in dims:
+                return Replicate()
+            stride = {"split_factor": how.split_factor} if hasattr(how, "split_factor") else {}
+            return type(how)(dims.index(dim), **stride)
 
-    def own_part(self, whole: Tensor, part_shape: Sequence[int], dims: Sequence[int]) -> Tensor:
-        for axis, dim in enumerate(dims):
-            if dim in self.cut_dims:
-                start = self.offsets[dim] * whole.shape[axis] // self._shape[dim] if part_shape[axis] else 0
-                whole = whole.narrow(axis, start, part_shape[axis])
+        whole = torch.empty(tuple(shape), device="meta")
+        meta = TensorMeta(whole.shape, whole.stride(), part.dtype)
+        return DTensor(
+            part, DTensorSpec(self._mesh, tuple(map(moved, self._placements)), meta), requires_grad=False
+        )
+
+    def own_part(self, whole: Tensor, dims: Sequence[int]) -> Tensor:
+        for cut in self.cuts_for(dims):
+            runs = cut.share([range(whole.shape[cut.dim])], cut.own) or [range(0)]
+            whole = torch.cat([whole.narrow(cut.dim, run.start, len(run)) for run in runs], cut.dim)
         return whole
-
-    def on_whole(self, function: Callable[[Tensor], Tensor], part: Tensor) -> Tensor:
-        """Gathers a tensor that is sharded like the parameter, and keeps this rank's part of the result."""
-        dims = range(len(self._shape))
-        whole: Any = self.wrap(part.to(self.mesh.device_type), self._shape, dims)
-        return self.own_part(function(whole.full_tensor()), part.shape, dims)
-
-
-def all_reduce(sums: Iterable[tuple[Tensor, Space, Split]]) -> None:
-    """Completes flat buffers of sums over the given axes, with one collective a mesh dimension.
-
-    Replicas are left alone, and so are cuts along axes that a sum keeps.
-    """
-    pending: dict[tuple[Any, int], list[Tensor]] = defaultdict(list)
-    for buffer, summed, split in sums:
-        for mesh_dim, axis in enumerate(split.axes):
-            if axis & summed and buffer.numel():
-                pending[split.mesh, mesh_dim].append(buffer)
-    for (mesh, mesh_dim), buffers in pending.items():
-        joined = torch.cat([buffer.to(mesh.device_type) for buffer in buffers])
-        torch.distributed.all_reduce(joined, group=mesh.get_group(mesh_dim))
-        for buffer, reduced in zip(buffers, joined.split([b.numel() for b in buffers]), strict=True):
-            buffer.copy_(reduced)

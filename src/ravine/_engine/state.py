@@ -32,12 +32,17 @@ def _is_laid_out(tensor: Tensor, array: Stored, layout: Layout) -> bool:
     return (layout.ordered(tensor) if array.space is Space.ELEMENTS else tensor).is_contiguous()
 
 
+def _cuts(array: Stored, layout: Layout) -> list[sharding.Cut]:
+    return layout.sharding.cuts_for(layout.dims(array)) if layout.sharding else []
+
+
 def _fits(value: Any, array: Stored, layout: Layout) -> bool:
     if not isinstance(value, Tensor) or value.shape != layout.array_shape(array, layout.shape):
         return False
     part = sharding.local(value)
     return (
         sharding.is_sharded(value) == bool(layout.sharding and layout.dims(array))
+        and list(sharding.cuts_of(value).values()) == _cuts(array, layout)
         and part.shape == layout.array_shape(array, layout.local_shape)
         and (part.dtype, part.device) == (torch_dtype(array), layout.device)
         and (part.is_meta or not part.numel() or part.data_ptr() != 0)
@@ -66,19 +71,23 @@ def _distribute(part: Tensor, array: Stored, layout: Layout) -> Tensor:
 
 
 def _own_part(value: Any, array: Stored, layout: Layout) -> Tensor:
-    """This rank's part of saved state, on the parameter's device."""
-    shape, part_shape = (layout.array_shape(array, s) for s in (layout.shape, layout.local_shape))
-    if isinstance(value, Tensor) and value.shape == shape:
-        part = sharding.local(value).detach()
-        if layout.sharding and not sharding.is_sharded(value):
-            part = layout.sharding.own_part(part, part_shape, layout.dims(array))
-        if part.shape == part_shape:
-            return part.to(layout.device)
-    found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"the value {value!r}"
-    raise ValueError(
-        f"The state {array.name!r} has {found}, but a parameter of shape {layout.shape} needs {shape}, "
-        "sharded like itself. Use this model's checkpoint, with the parameters in the same order and groups."
-    )
+    """This rank's part of saved state, which is whole or sharded alike, on the parameter's device."""
+    shape = layout.array_shape(array, layout.shape)
+    if not isinstance(value, Tensor) or value.shape != shape:
+        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"the value {value!r}"
+        raise ValueError(
+            f"The state {array.name!r} has {found}, but a parameter of shape {layout.shape} needs {shape}. "
+            "Use this model's checkpoint, with the parameters in the same order and groups."
+        )
+    part, cuts = sharding.local(value).detach(), list(sharding.cuts_of(value).values())
+    if cuts and cuts != _cuts(array, layout):
+        raise ValueError(
+            f"The state {array.name!r} of a parameter of shape {layout.shape} is another rank's part, or "
+            "sharded another way. Save and load it with torch.distributed.checkpoint, which re-shards."
+        )
+    if layout.sharding and not cuts:
+        part = layout.sharding.own_part(part, layout.dims(array))
+    return part.to(layout.device)
 
 
 def _saved_format(state: Mapping[str, Any], name: str, layout: Layout) -> roles.Format | None:
@@ -97,6 +106,7 @@ def _saved_format(state: Mapping[str, Any], name: str, layout: Layout) -> roles.
             f"The codes of {name!r} ({codes.dtype}, shape {tuple(codes.shape)}) are not those of a parameter "
             f"of shape {layout.shape}. Use the checkpoint of this model, as it was saved."
         )
+    layout.check_cuts('Load the checkpoint unsharded with state_format="bf16", and save it again.')
     return saved
 
 
@@ -143,6 +153,19 @@ def rebuilt(state: Mapping[str, Any], layout: Layout) -> StateDict:
 
 def missing(state: Mapping[str, Any], layout: Layout) -> list[str]:
     return [name for name in layout.program.states if name not in state and f"{name}_codes" not in state]
+
+
+def check_not_a_template(state: Mapping[str, Any], layout: Layout, saved_format: str) -> None:
+    """Distributed checkpoint fills in the live optimizer's tensors, and leaves those that the file lacks
+    as they are. Their zeros must not pass for saved state."""
+    for name, (role, _) in layout.program.states.items():
+        if role is not None and role is not Role.WEIGHTS:
+            saved = roles.state_format(role, saved_format, "float32", layout.possible_block)
+            if foreign := state.keys() & {name, f"{name}_codes"} - {a.name for a in saved.arrays(name)}:
+                raise ValueError(
+                    f"The checkpoint was saved with state_format={saved_format!r}, which has no "
+                    f"{foreign.pop()!r}. Distributed checkpoint needs the same state_format on both sides."
+                )
 
 
 def decoded(state: Mapping[str, Any], layout: Layout, dtype: str) -> dict[str, Tensor]:

@@ -1,0 +1,138 @@
+"""All that a step sends between ranks: sums, Muon's matrices, and whether to go ahead at all."""
+
+import contextlib
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ravine._engine.sharding import Sharding, Split, is_sharded
+from ravine._expressions.expr import Space
+
+Groups = dict[Any, Any]  # process groups, and the device that each one's buffers must be on
+_LONGEST_REASON = 512
+
+
+def all_reduce(sums: Iterable[tuple[Tensor, Space, Split]]) -> None:
+    """Completes flat buffers of sums over the given axes, with one collective for each process group.
+
+    Replicas are left alone, and so are cuts along axes that a sum keeps.
+    """
+    pending: dict[tuple[Any, str], list[Tensor]] = defaultdict(list)
+    for buffer, summed, split in sums:
+        for group, axis in zip(split.groups, split.axes, strict=True):
+            if axis & summed:
+                pending[group, split.device_type].append(buffer)
+    for (group, device), buffers in pending.items():
+        # In fp64 the order of addition, which may differ between two replicas' groups, leaves no trace.
+        joined = torch.cat([buffer.to(device, torch.float64) for buffer in buffers])
+        if joined.numel():
+            dist.all_reduce(joined, group=group)
+        for buffer, reduced in zip(buffers, joined.split([b.numel() for b in buffers]), strict=True):
+            buffer.copy_(reduced)
+
+
+class Job(NamedTuple):
+    """A function of a whole tensor, and the part of that tensor which is to take the result."""
+
+    function: Callable[[Tensor], Tensor]
+    sharding: Sharding | None
+    part: Tensor
+
+
+def _exchange(sent: list[list[Tensor]], received: list[list[Tensor]], group: Any, like: Tensor) -> None:
+    """Each list has the tensors for, or from, each rank of the group."""
+
+    def buffer_for(tensors: list[list[Tensor]]) -> tuple[Tensor, list[int], list[tuple[Tensor, Tensor]]]:
+        flat = [tensor for theirs in tensors for tensor in theirs]
+        sizes = [sum(tensor.numel() for tensor in theirs) for theirs in tensors]
+        buffer = like.new_empty(sum(sizes))
+        slots = buffer.split([tensor.numel() for tensor in flat]) if flat else ()
+        return buffer, sizes, [(slot.view(t.shape), t) for slot, t in zip(slots, flat, strict=True)]
+
+    outgoing, outgoing_sizes, to_pack = buffer_for(sent)
+    incoming, incoming_sizes, to_unpack = buffer_for(received)
+    for slot, tensor in to_pack:
+        slot.copy_(tensor)
+    dist.all_to_all_single(incoming, outgoing, incoming_sizes, outgoing_sizes, group=group)
+    for slot, tensor in to_unpack:
+        tensor.copy_(slot)
+
+
+def transform(jobs: Sequence[Job], split: Split | None) -> None:
+    """Deals the tensors out, so that each is put together and worked on by one rank, and sends the
+    results back. The mesh's last cut is undone first."""
+    if not (split and split.groups and jobs):
+        for job in jobs:
+            job.part.copy_(job.function(job.part))
+        return
+    group, depth = split.groups[-1], len(split.groups) - 1
+    ranks, like = dist.get_world_size(group), jobs[0].part.new_empty(0, device=split.device_type)
+    parts: list[list[Tensor]] = [[] for _ in range(ranks)]  # of this rank, by who works on them
+    places: list[list[Tensor]] = [[] for _ in range(ranks)]  # in this rank's own jobs, by who holds them
+    own_jobs = []
+    for index, job in enumerate(jobs):
+        assert job.sharding
+        cut, shape = job.sharding.cuts[depth], job.sharding.shapes[depth]
+        held = [range(shape[cut.dim])]
+        if runs := cut.share(held, cut.own):
+            parts[index % ranks] += job.part.split(list(map(len, runs)), cut.dim)
+        if index % ranks == cut.own:
+            own_jobs.append(job._replace(part=(wider := like.new_empty(shape))))
+            for rank in range(ranks):
+                places[rank] += [wider.narrow(cut.dim, run.start, len(run)) for run in cut.share(held, rank)]
+    _exchange(parts, places, group, like)
+    transform(own_jobs, split._replace(groups=split.groups[:-1]))
+    _exchange(places, parts, group, like)
+
+
+def groups_of(params: Iterable[Any]) -> Groups:
+    """The groups that link this rank to all others that hold a part or a replica of these parameters."""
+    meshes = {id(param.device_mesh): param.device_mesh for param in params if is_sharded(param)}
+    return {
+        mesh.get_group(dim): mesh.device_type
+        for mesh in meshes.values()
+        for dim, size in enumerate(mesh.shape)
+        if size > 1 and mesh.get_coordinate() is not None
+    }
+
+
+def _largest(values: Sequence[int], groups: Groups) -> list[int]:
+    tensor = torch.tensor(values)
+    for group, device in groups.items():
+        tensor = tensor.to(device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
+    return tensor.tolist()
+
+
+def _agree(groups: Groups, error: Exception | None, facts: list[Any]) -> None:
+    rank, digest = dist.get_rank(), zlib.crc32(repr(facts).encode())
+    refuser, highest, negated_lowest = _largest([rank if error else -1, digest, -digest], groups)
+    if refuser >= 0:
+        text = str(error).encode()[:_LONGEST_REASON] if rank == refuser else b""
+        reason = bytes(_largest(list(text.ljust(_LONGEST_REASON, b"\0")), groups)).rstrip(b"\0")
+        if not error:
+            raise ValueError(f"Rank {refuser} cannot go on: {reason.decode(errors='ignore')}")
+    elif highest != -negated_lowest:
+        raise ValueError(
+            "The ranks would add up sums of different tensors. Give every rank the same sharded parameters, "
+            "in the same order and groups, and gradients for the same ones."
+        )
+
+
+@contextlib.contextmanager
+def together(groups: Groups) -> Iterator[list[Any]]:
+    """If the block raises on one rank, or leaves other facts in the list there, all ranks raise."""
+    facts: list[Any] = []
+    try:
+        yield facts
+    except Exception as error:
+        if groups:
+            _agree(groups, error, facts)
+        raise
+    if groups:
+        _agree(groups, None, facts)

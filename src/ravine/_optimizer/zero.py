@@ -1,0 +1,36 @@
+"""Being built by ZeroRedundancyOptimizer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ravine._engine.collectives import together
+from ravine._engine.wrappers import Zero as Zero
+from ravine._optimizer.checkpoint import RULE_KEY
+
+if TYPE_CHECKING:
+    from ravine._optimizer.base import RuleOptimizer
+
+
+@contextlib.contextmanager
+def own_groups(optimizer: RuleOptimizer, params: Any) -> Iterator[Any]:
+    """Gives the groups to add. If one rank's share of the parameters is refused, all ranks raise."""
+    if not (zero := Zero.constructing()):
+        yield params
+        return
+    if hasattr(optimizer, "eval"):
+        zero.refuse("eval() would average only those. Use FSDP2, or plain DDP.")
+    name = optimizer._name
+
+    def check_rule(_: object, saved: Mapping[str, Any]) -> None:
+        """Its loader writes straight into the state, past `load_state_dict` and its checks."""
+        if others := {group.get(RULE_KEY, name) for group in saved["param_groups"]} - {name}:
+            raise ValueError(f"This checkpoint was saved by {others.pop()}. Build that in place of {name}.")
+
+    zero.owner.register_load_state_dict_pre_hook(check_rule)
+    optimizer._zero = zero
+    optimizer._forget_plans()
+    with together(zero.groups):
+        yield zero.without_defaults(params)
