@@ -37,7 +37,7 @@ def test_reads_each_format_also_as_windows_saves_it(load, suffix, text):
 @pytest.mark.parametrize(
     ("suffix", "text", "message"),
     [
-        (".yaml", "a: 1\n\tb: 2", r"config\.yaml(.|\n)*line 2"),
+        (".yaml", "a: 1\n\tb: 2", r"config\.yaml.*line 2.*That line is '\\tb: 2'"),
         (".toml", "a = 1\nb = True", r"config\.toml.*line 2"),
         (".json", '{"a": 1,\n}', r"config\.json.*line 2"),
         (".yaml", "", "holds no settings"),

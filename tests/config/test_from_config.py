@@ -87,6 +87,7 @@ KOHYA_RATES = {"optimizer_type": "AdamW", "learning_rate": 1e-3, "unet_lr": 1e-4
         (["transformer", "text_encoder"], {}, {"text_encoder": 5e-5, "transformer": 1e-4}),
         (["unet", "text_encoder"], {"unet_lr": None}, {"text_encoder": 5e-5, "unet": 1e-3}),
         (["unet", "text_encoder"], {"text_encoder_lr": 0}, {"unet": 1e-4}),
+        (["unet", "text_encoder"], {"text_encoder_lr": 0, "unet_lr": None}, {"unet": 1e-3}),
     ],
 )
 def test_parts_of_a_diffusion_model_get_their_rates(parts, changes, expected):

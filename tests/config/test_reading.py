@@ -170,6 +170,7 @@ def test_settings_are_found_wherever_the_tool_puts_them(dialect, text):
         ("{job: extension, config: {process: [{train: {steps: 10}}]}}", "ai-toolkit", ravine.AdamW, 1e-6),
         ("{network_module: networks.lora}", "kohya", ravine.AdamW, 2e-6),
         ("{num_train_epochs: 1, weight_decay: 0.1}", "transformers", ravine.AdamW, 5e-5),
+        ("{num_train_epochs: 1, adafactor: true}", "transformers", ravine.Adafactor, 5e-5),
         ("{train_steps: 10}", "opennmt", ravine.SGD, 1.0),
         ("{optim: adamw_torch}", "transformers", ravine.AdamW, 5e-5),
         ("{optim: adam, learning_rate: 0.001}", "opennmt", ravine.Adam, 1e-3),
@@ -221,6 +222,7 @@ def test_opennmts_lamb_keys():
         ("{optimizer_type: Lion, optimizer_args: 'weight_decay=0,1'}", "weight_decay must be one number"),
         ("{optimizer_type: Lion, optimizer_args: weight_decay=2*3}", "weight_decay must be one number"),
         ("{optimizer_type: Lion, optimizer_params: {betas: [0, 0]}}", "Rename it to optimizer_args"),
+        ("{optimizer_type: Lion, unet_lr: .nan}", "unet_lr must be one number"),
         ("{optimizer_type: Lion, lr: 1e-4}", "has 'lr' but no 'learning_rate'"),
         ("{optimizer_type: Lion, learnig_rate: 1e-4}", "has 'learnig_rate' but no 'learning_rate'"),
         ("{optim: adamw_torch, optim_args: rank=8}", "no option 'rank'"),
@@ -237,6 +239,11 @@ def test_opennmts_lamb_keys():
 def test_an_unclear_config_says_what_is_unclear(text, message):
     with pytest.raises(ValueError, match=message):
         read_config(yaml.safe_load(text))
+
+
+def test_a_wrong_dialect_does_not_fall_back_to_its_default_optimizer():
+    with pytest.raises(ValueError, match="as kohya does, not as transformers does"):
+        read_config({"optimizer_type": "Lion", "learning_rate": 1e-4}, "transformers")
 
 
 def test_a_dialect_settles_an_ambiguous_config():

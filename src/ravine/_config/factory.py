@@ -109,9 +109,10 @@ def _config_groups(
             each.pattern for each, group in zip(config.groups, groups[1:], strict=True) if not group["params"]
         ]
         return groups, [f"param_str_match {pattern!r} takes no parameter." for pattern in empty]
-    # Groups that the caller made have their own say on decay.
-    if LAYOUTS[config.dialect].no_decay and isinstance(params, nn.Module):
-        return trainer_groups(params), []
+    if LAYOUTS[config.dialect].no_decay and (
+        isinstance(params, nn.Module) or config.options.get("weight_decay")
+    ):
+        return trainer_groups(_require_module(params, "Sparing biases and norms from decay")), []
     if not config.part_lrs:
         return None, []
     parts = part_groups(params, config.part_lrs) if isinstance(params, nn.Module) else None

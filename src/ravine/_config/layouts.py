@@ -107,6 +107,7 @@ LAYOUTS: Mapping[str, Layout] = {
         default_name="adamw_torch_fused",
         default_lr=5e-5,
         args_key="optim_args",
+        name_flags={"adafactor": "adafactor"},
         option_keys={
             **_ADAM_BETAS,
             "adam_epsilon": OptionKey("eps", "betas", otherwise=OptionKey("adamw_eps", "adamw_eps")),

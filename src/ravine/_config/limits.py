@@ -17,8 +17,9 @@ def check_depth(depth: int) -> None:
         raise ValueError(TOO_DEEP)
 
 
-def check_size(size: int) -> None:
-    if size > MAX_SIZE:
+def check_size(size: int = 0, *, repeated: int = 0) -> None:
+    """`repeated` is the size that aliases or references add."""
+    if size > MAX_SIZE or repeated > MAX_BYTES:
         raise ValueError(
             "The config is too large once its aliases and references are expanded. "
             "Pass only the section that holds the optimizer's settings."
@@ -28,11 +29,16 @@ def check_size(size: int) -> None:
 def check_tree(tree: Any) -> None:
     """Refuse a tree that would be too large or deep written out. Shared parts are visited once."""
     measured: dict[int, tuple[int, int, Any]] = {}
+    repeated = 0
 
     def measure(node: Any, depth: int) -> tuple[int, int]:
+        nonlocal repeated
         if not isinstance(node, Mapping | list | tuple):
             return VALUE_SIZE + (len(node) if isinstance(node, str) else 0), 0
-        if id(node) not in measured:
+        if id(node) in measured:
+            repeated += measured[id(node)][0]
+            check_size(repeated=repeated)
+        else:
             check_depth(depth + 1)
             size, height = VALUE_SIZE, 0
             for child in node.values() if isinstance(node, Mapping) else node:

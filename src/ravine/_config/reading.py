@@ -17,13 +17,14 @@ from ravine._config.lookup import find_recipe, fold, parse_dialect
 from ravine._config.multipliers import raise_small_lrs
 from ravine._config.recipes import instantiate, rule_defaults
 from ravine._config.run_plan import RUN_PLAN_READERS, RunPlan
-from ravine._config.sections import View, anchor_sections, list_sections
+from ravine._config.sections import Section, View, anchor_sections, list_sections, named_sections
 from ravine._config.tree import KeyPath, same
 from ravine._optimizer.base import RuleOptimizer
 from ravine._optimizer.options import NON_NEGATIVE, parse_flag
 
 # Options that people write beside the optimizer's name, where their tool never looks.
 _OFTEN_MISPLACED = ("weight_decay", "betas", "eps", "momentum", "state_format", "d_coef")
+_MOST_SECTIONS = 32
 
 
 @dataclass(frozen=True)
@@ -129,8 +130,8 @@ def _read_part_lrs(view: View) -> dict[str, tuple[float, ...]]:
         ]
         if rates:
             parts[part] = tuple(dict.fromkeys(rates))
-    # kohya's GUI saves a 0 for each rate that was left alone.
-    return parts if any(any(rates) for rates in parts.values()) else {}
+    # kohya's GUI saves a 0 for both rates when they were left alone.
+    return {} if "unet" in parts and not any(map(any, parts.values())) else parts
 
 
 def _read_flat(view: View, dialect: str) -> TrainingConfig:
@@ -170,15 +171,28 @@ def _read_section(view: View, dialect: str) -> TrainingConfig:
     return replace(config, run=run, document=view.sections[0].mapping, path=path, section=section)
 
 
+def _checked_anchors(sections: list[Section], dialect: str) -> list[Section]:
+    naming = [each for each, layout in LAYOUTS.items() if named_sections(sections, layout)]
+    if naming and dialect not in naming:
+        raise ValueError(
+            f"The config names its optimizer as {' or '.join(naming)} does, not as {dialect} does. "
+            "Change dialect=, or leave it out."
+        )
+    anchors = anchor_sections(sections, LAYOUTS[dialect])
+    if not anchors:
+        raise ValueError(f"{NO_SETTINGS} It was read as {dialect}.")
+    if len(anchors) > _MOST_SECTIONS:
+        raise ValueError(f"The config sets up {len(anchors)} optimizers. Pass only the part that you mean.")
+    return anchors
+
+
 def read_config(source: ConfigSource, dialect: str | None = None) -> TrainingConfig:
     """The optimizer that a config asks for, and what it says about the run. Emits no warning."""
     dialect = None if dialect is None else parse_dialect(dialect)
     sections = list(list_sections(load_document(source)))
     dialect = dialect or detect_dialect(sections)
     layout = LAYOUTS[dialect]
-    anchors = anchor_sections(sections, layout)
-    if not anchors:
-        raise ValueError(f"{NO_SETTINGS} It was read as {dialect}.")
+    anchors = _checked_anchors(sections, dialect)
     first = _read_section(View(anchors[0], sections, layout), dialect)
     for anchor in anchors[1:]:
         if anchor.keys != anchors[0].keys and _read_section(View(anchor, sections, layout), dialect) != first:

@@ -55,7 +55,7 @@ class _Resolver:
             if isinstance(value, dict | list):
                 raise _Unresolved(f"{match[0]} is a section or list, which cannot be part of a text.")
             self._text_size += len(str(value))
-            check_size(self._text_size)
+            check_size(repeated=self._text_size)
             return str(value)
 
         # Each pass resolves the innermost references of `${sizes.${size}.lr}`.
@@ -78,7 +78,7 @@ class _Resolver:
             try:
                 value = self._descend(start, keys)
             except (LookupError, ValueError, TypeError):
-                check_size(self._text_size)
+                check_size(repeated=self._text_size)
                 continue
             if isinstance(value, Unreadable):
                 raise _Unresolved(value.reason)

@@ -49,6 +49,10 @@ def _first(view: View, *keys: str) -> Any:
     return None
 
 
+def _word(value: Any) -> str:
+    return str(value).strip().lower()
+
+
 def _count(value: Any) -> int | None:
     number = _number(value)
     return int(number) if number and number >= 1 else None
@@ -68,7 +72,7 @@ def _warmup(amount: Any, fraction: Any = None) -> dict[str, Any]:
 
 
 def _ai_toolkit(view: View) -> RunPlan:
-    schedule = str(_first(view, "lr_scheduler") or "constant")
+    schedule = _word(_first(view, "lr_scheduler") or "constant")
     options = view.anchor.keys.get("lr_scheduler_params")
     options = options if isinstance(options, dict) else {}
     default_warmup = 1000 if schedule == "constant_with_warmup" else None
@@ -86,7 +90,7 @@ def _ai_toolkit(view: View) -> RunPlan:
 def _kohya(view: View) -> RunPlan:
     percent = _number(_first(view, "lr_warmup"))
     return RunPlan(
-        schedule=str(_first(view, "lr_scheduler") or "constant"),
+        schedule=_word(_first(view, "lr_scheduler") or "constant"),
         **_warmup(
             _first(view, "lr_warmup_steps"), percent / 100 if percent else _first(view, "warmup_ratio")
         ),
@@ -101,7 +105,7 @@ def _kohya(view: View) -> RunPlan:
 
 def _transformers(view: View) -> RunPlan:
     return RunPlan(
-        schedule=str(_first(view, "lr_scheduler_type", "lr_scheduler") or "linear"),
+        schedule=_word(_first(view, "lr_scheduler_type", "lr_scheduler") or "linear"),
         **_warmup(_first(view, "warmup_steps"), _first(view, "warmup_ratio")),
         max_grad_norm=_number(_first(view, "max_grad_norm"), 1.0),
         steps=_count(_first(view, "max_steps")),
@@ -151,7 +155,7 @@ def _llm_foundry(view: View) -> RunPlan:
 
 
 def _opennmt(view: View) -> RunPlan:
-    schedule = str(_first(view, "decay_method") or "none")
+    schedule = _word(_first(view, "decay_method") or "none")
     warmup = _count(_first(view, "warmup_steps")) or 4000
     width = _count(_first(view, "hidden_size", "rnn_size")) or 500
     peaks = {"noam": (width * warmup) ** -0.5, "noamwd": (width * warmup) ** -0.5, "rsqrt": warmup**-0.5}

@@ -32,7 +32,7 @@ def readable(value: Any, path: KeyPath) -> Any:
 def same(first: Any, second: Any) -> bool:
     """Whether two values say the same, one of them perhaps as text."""
     try:
-        return float(first) == float(second)
+        return first is second or float(first) == float(second)
     except (TypeError, ValueError, OverflowError):
         return bool(first == second)
 

@@ -29,7 +29,7 @@ def _check_events(text: str) -> None:
     """Measure the text as it would be with aliases expanded, before anything expands them."""
     anchored: dict[str | None, int] = {}
     open_collections: list[tuple[str | None, int]] = []
-    size = 0
+    size = repeated = 0
     for event in yaml.parse(text, _SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, size))
@@ -43,7 +43,19 @@ def _check_events(text: str) -> None:
             size += anchored[event.anchor]
         elif isinstance(event, yaml.AliasEvent):
             size += anchored.get(event.anchor, 0)
-        check_size(size)
+            repeated += anchored.get(event.anchor, 0)
+            check_size(repeated=repeated)
+
+
+def _explain(error: yaml.YAMLError, text: str) -> str:
+    # libyaml looks ahead, and so may reach its own depth limit before it has reported any level.
+    if "maximum nesting depth" in str(error):
+        return TOO_DEEP
+    reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+    mark = getattr(error, "problem_mark", None)
+    # Quoting the line shows a tab or a no-break space for what it is.
+    lines = text.splitlines()[mark.line : mark.line + 1] if mark else []
+    return f"{reason}. That line is {lines[0][:80]!r}." if lines else reason
 
 
 def parse_yaml(text: str) -> Any:
@@ -51,9 +63,7 @@ def parse_yaml(text: str) -> Any:
         _check_events(text)
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.YAMLError as error:
-        # libyaml looks ahead, and so may reach its own depth limit before it has reported any level.
-        reason = TOO_DEEP if "maximum nesting depth" in str(error) else str(error)
-        raise ValueError(reason.replace('in "<unicode string>", ', "at ")) from None
+        raise ValueError(_explain(error, text)) from None
     if len(documents) > 1:
         raise ValueError(f"It holds {len(documents)} YAML documents, separated by '---'. Keep one.")
     return documents[0] if documents else None
