@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ravine._advice.doctor.history import Floats, Layer
-from ravine._engine.sharding import Sharding, is_sharded, local, local_gradient
+from ravine._engine.sharding import Sharding, is_sharded, local, local_gradients
 
 FEWEST_ELEMENTS, MOST_ELEMENTS, ELEMENTS_PER_SAMPLE = 64, 512, 32
 # On a CPU, reading a larger gradient on every step would cost too much, so its norm is estimated.
@@ -45,35 +45,36 @@ class Probe:
     def _keep_own_positions(self, param: Any) -> None:
         places = zip(param.placements, param.device_mesh.get_coordinate(), strict=True)
         self._is_replica = any(placement.is_replicate() and rank > 0 for placement, rank in places)
-        shape = np.array(local(param).shape or (1,))
-        index = np.stack(np.unravel_index(self.positions.numpy(), param.shape or (1,)), axis=1)
-        index -= np.array(Sharding(param).offsets or (0,))
-        own = ((index >= 0) & (index < shape)).all(axis=1) & (not self._is_replica)
-        strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-        self.positions = torch.from_numpy(index[own] @ np.array(strides, dtype=np.int64))
-        self.slots = torch.from_numpy(np.flatnonzero(own))
+        own, place = np.full(self.count, not self._is_replica), np.zeros(self.count, dtype=np.int64)
+        wanted = np.unravel_index(self.positions.numpy(), param.shape or (1,))
+        for indices, runs in zip(wanted, Sharding(param).runs, strict=False):
+            held = np.fromiter(itertools.chain(*runs), dtype=np.int64)
+            own &= np.isin(indices, held)
+            place = place * len(held) + np.searchsorted(held, indices)
+        self.positions, self.slots = torch.from_numpy(place[own]), torch.from_numpy(np.flatnonzero(own))
+
+    def _local_gradient(self) -> Tensor | None:
+        return local_gradients([self.param.grad], [self.param])[0] if self.sharded else self.param.grad
 
     def weights(self) -> Tensor:
         return (local(self.param) if self.sharded else self.param).take(self.positions)
 
     def gradients(self) -> Tensor:
-        grad = self.param.grad
+        grad = self._local_gradient()
         if grad is None:
             return self.positions.new_zeros(len(self.positions), dtype=self.param.dtype)
         if grad.is_sparse:
             width = self.layer.size // len(grad)
             rows = grad.index_select(0, self.positions // width).to_dense().reshape(-1, width)
             return rows.gather(1, self.positions[:, None] % width)[:, 0]
-        return (local_gradient(grad, self.param) if self.sharded else grad).take(self.positions)
+        return grad.take(self.positions)
 
     def norm_terms(self) -> Tensor:
         """What the gradient's norm is taken over, or estimated from."""
-        grad = self.param.grad
+        grad = self._local_gradient()
         if grad is None or not self._exact_norm or self._is_replica:
             return self.gradients().detach()
-        if self.sharded:
-            grad = local_gradient(grad, self.param)
-        elif grad.is_sparse:
+        if grad.is_sparse:
             grad = grad.coalesce().values()
         return grad.detach() if grad.requires_grad else grad
 

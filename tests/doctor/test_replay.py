@@ -1,0 +1,82 @@
+"""A sampled step of every rule agrees with its fp64 twin, and a spoilt one does not."""
+
+import pytest
+import torch
+from patient import kinds
+from table import RULES, STORAGES, each_rule, gradient, weights
+from torch import nn
+
+import ravine
+
+# The first is replayed in part by the rules that allow it; it has narrow state either way.
+SHAPES = ((128, 96), (37,))
+VARIANTS = {
+    "fp32-clipped": (torch.float32, {"max_grad_norm": 0.05}),
+    "bf16-8bit": STORAGES["bf16-8bit"],
+    "bf16-4bit": STORAGES["bf16-4bit"],
+}
+
+
+def watch(build, dtype=torch.float32, steps=10, shapes=SHAPES):
+    model = nn.ParameterList(weights(shapes, dtype))
+    optimizer = build(model.parameters())
+    doctor = ravine.Doctor(optimizer, model)
+    for step in range(steps):
+        for index, param in enumerate(model):
+            param.grad = gradient(param.shape, step, index).to(dtype)
+        optimizer.step()
+        doctor.record(1.0)
+    return doctor.report(), list(doctor._recorder.history.replays.values())
+
+
+def scaling_its_step(rule, factor):
+    class Spoilt(rule):
+        @staticmethod
+        def _rule(x, o):
+            return x.weight + factor * (rule._rule(x, o) - x.weight)
+
+    return Spoilt
+
+
+@each_rule
+@pytest.mark.parametrize(("dtype", "options"), VARIANTS.values(), ids=VARIANTS)
+def test_a_right_step_passes(rule, dtype, options):
+    _, replays = watch(lambda params: rule.build(params, backend="eager", **options), dtype)
+    assert [(each.layer, each.is_wrong) for each in replays] == [("0", False)]
+    assert replays[0].expected_update > 0
+
+
+@pytest.mark.parametrize("name", ["Lion", "Lamb", "Prodigy", "Adafactor"])
+def test_compiled_steps_pass_on_matrices_and_vectors(name):
+    _, replays = watch(lambda params: RULES[name].build(params, backend="llvm"), steps=34)
+    assert [(each.layer, each.is_wrong) for each in replays] == [("0", False), ("1", False)]
+
+
+@each_rule
+def test_a_step_of_the_wrong_length_is_found(rule):
+    spoilt = scaling_its_step(rule.cls, 1.5 if rule.cls is ravine.Muon else 1.1)
+    report, _ = watch(lambda params: spoilt(params, backend="eager", **rule.options))
+    assert (kinds(report)[0], report.findings[0].layers) == ("wrong_step", ("0",))
+
+
+@pytest.mark.parametrize(("factor", "is_wrong"), [(1, False), (0, True), (-1, True)])
+def test_an_update_below_the_spacing_of_bf16_is_judged_on_average(factor, is_wrong):
+    rule = scaling_its_step(ravine.Lion, factor)
+    _, replays = watch(lambda params: rule(params, lr=1e-4, backend="eager"), torch.bfloat16)
+    assert [each.is_wrong for each in replays] == [is_wrong]
+
+
+def test_what_a_subclass_does_after_its_parents_step_counts():
+    class Drifting(ravine.AdamW):
+        def step(self, closure=None):
+            super().step(closure)
+            self.param_groups[0]["params"][0].data.add_(1e-3)
+
+    ravine.AdamW(weights())  # From now on the parent's step fires the hooks too.
+    report, replays = watch(Drifting)
+    assert (kinds(report), len(replays)) == (["wrong_step"], 1)
+
+
+def test_a_large_matrix_that_needs_all_its_elements_is_passed_over():
+    _, replays = watch(ravine.Lamb, shapes=((512, 96), (37,)))
+    assert [each.layer for each in replays] == ["1"]
