@@ -1,0 +1,1 @@
+"""Other packages' checkpoints, in and out. `table.py` lists them."""

@@ -1,0 +1,103 @@
+"""bitsandbytes: numbered states, each fp32 or 8-bit codes with a code book and a scale a block.
+
+Nothing in its checkpoints names the rule, so that is told from `betas` and `eps`.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ravine._engine.state import StateDict
+from ravine._optimizer.peers.peer import Peer
+from ravine._optimizer.settings import Group
+
+KEYS = "qmap1 qmap2 absmax1 absmax2"
+NESTED = "__bnb_optimizer_quant_state__"  # since 0.49.2
+_BLOCKS = (256, 2048)  # since 0.44, and before
+_ONE_STATE = {"Lion": "exp_avg", "SGD": "momentum_buffer", "Adagrad": "sum"}
+
+
+def _decoded(codes: Tensor, book: Tensor | None, scales: Tensor | None) -> Tensor:
+    if book is None and codes.is_floating_point():
+        return codes
+    count = codes.numel()
+    block = next((b for b in _BLOCKS if scales is not None and scales.shape == (-(-count // b),)), 0)
+    if book is None or scales is None or not block:
+        raise ValueError(
+            f"8-bit state of shape {tuple(codes.shape)} needs its qmap, and an absmax for each block of "
+            f"{_BLOCKS[0]} or {_BLOCKS[1]} codes. Use the checkpoint as bitsandbytes saved it."
+        )
+    values = book.to(codes.device, torch.float32).index_select(0, codes.flatten().int())
+    scales, whole = scales.to(codes.device), count // block
+    values[: whole * block].view(whole, block).mul_(scales[:whole, None])
+    values[whole * block :].mul_(scales[-1])
+    return values.view(codes.shape)
+
+
+def _state(saved: StateDict, number: int) -> Tensor:
+    return _decoded(saved[f"state{number}"], saved.get(f"qmap{number}"), saved.get(f"absmax{number}"))
+
+
+class OneState(Peer):
+    """The states of Lion, SGD, Adagrad and RMSprop look alike."""
+
+    def matches(self, groups: Sequence[Group]) -> bool:
+        (first, second, *_), eps = groups[0]["betas"], groups[0]["eps"]
+        if eps:
+            return self.rules == ("" if first else "Adagrad")
+        # SGD's betas are its momentum and its dampening.
+        return self.rules == ("Lion" if second >= 0.5 else "SGD")
+
+    def read_options(self, saved: Group, states: Sequence[StateDict], live: Group) -> Group:
+        # Its SGD saves a dampening, and never applies it.
+        return {"momentum": saved["betas"][0], "dampening": 0.0} if self.rules == "SGD" else {}
+
+    def read_state(self, saved: StateDict, param: Tensor, group: Group) -> StateDict:
+        return {"step": saved["step"], _ONE_STATE[self.rules]: _state(saved, 1)}
+
+
+class Adam(Peer):
+    def matches(self, groups: Sequence[Group]) -> bool:
+        return len(groups[0]["betas"]) == 2
+
+    def read_state(self, saved: StateDict, param: Tensor, group: Group) -> StateDict:
+        return {"step": saved["step"], "exp_avg": _state(saved, 1), "exp_avg_sq": _state(saved, 2)}
+
+
+def _momenta_scales(saved: StateDict, count: int) -> Sequence[Tensor | None]:
+    """The CUDA kernel starts the slow momentum's scales at `count // 256`: with a short last block, that
+    is one place before the CPU's. They are zero for the same blocks as the squares' scales, which tells."""
+    if "absmax1" not in saved or "absmax2" not in saved:
+        return None, None
+    flat, is_zero = saved["absmax1"].flatten(), saved["absmax2"] == 0
+    blocks = len(is_zero)
+    starts = (blocks, count // _BLOCKS[0]) if len(flat) == 2 * blocks == 2 * -(-count // _BLOCKS[0]) else ()
+    places = (flat[start : start + blocks] for start in starts)
+    return flat[:blocks], min(places, key=lambda slow: int(((slow == 0) != is_zero).sum()), default=None)
+
+
+class AdEMAMix(Peer):
+    """Both momenta are stacked in `state1`. An export has the 32-bit layout."""
+
+    def matches(self, groups: Sequence[Group]) -> bool:
+        return len(groups[0]["betas"]) == 3
+
+    def read_options(self, saved: Group, states: Sequence[StateDict], live: Group) -> Group:
+        return {name: saved[name] or None for name in ("t_alpha", "t_beta3")}
+
+    def read_state(self, saved: StateDict, param: Tensor, group: Group) -> StateDict:
+        if (shape := tuple(saved["state1"].shape)) != (2, *param.shape):
+            raise ValueError(
+                f"The state 'state1' has shape {shape}, not two momenta for a parameter of shape "
+                f"{tuple(param.shape)}. Use this model's checkpoint."
+            )
+        fast, slow = (
+            _decoded(codes, saved.get("qmap1"), scales)
+            for codes, scales in zip(saved["state1"], _momenta_scales(saved, param.numel()), strict=True)
+        )
+        return {"step": saved["step"], "exp_avg": fast, "exp_avg_slow": slow, "exp_avg_sq": _state(saved, 2)}
+
+    def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
+        momenta = torch.stack([own["exp_avg"], own["exp_avg_slow"]])
+        return {"step": own["step"], "state1": momenta, "state2": own["exp_avg_sq"]}

@@ -1,0 +1,101 @@
+"""Writes an optimizer's state as its rule's oracle would have."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ravine._engine import sharding
+from ravine._engine.state import StateDict
+from ravine._optimizer.options import optional
+from ravine._optimizer.peers.decay import write_decay
+from ravine._optimizer.peers.peer import Peer
+from ravine._optimizer.peers.table import PEERS
+from ravine._optimizer.settings import COMMON_OPTIONS, Group, Settings
+
+if TYPE_CHECKING:
+    from ravine._optimizer.base import RuleOptimizer
+
+# These say how values are stored or are converted elsewhere, so an oracle need not have them.
+_NOT_MATHS = ("state_format", "weight_rounding", "backend", "decay_scaling", "decay_base_lr")
+
+
+def _check_options(peer: Peer, options: Group, first: Group) -> None:
+    """An option that the peer lacks must be off, or have the value that the peer always uses."""
+    for name, value in options.items():
+        if name in peer.keys("shared") and value != first[name]:
+            raise ValueError(f"it has one {name} for all groups. Give them the same.")
+        if name not in (*peer.keys("options", "optional", "unsaved"), *_NOT_MATHS):
+            needed = peer.implied.get(name, False if isinstance(value, bool) else None)
+            if (value or None) != (needed or None):
+                raise ValueError(
+                    f"it has no {name}={value!r}. To go on without, set {name} to {needed!r} in each group "
+                    "first."
+                )
+
+
+def _groups(optimizer: RuleOptimizer, peer: Peer, scaling: str | None) -> list[tuple[Group, Group]]:
+    """Each group's options with the peer's kind of decay, and the group to save."""
+    parsers, result, first = optimizer._parsers(), [], None
+    for live, packed in zip(optimizer.param_groups, optimizer.state_dict()["param_groups"], strict=True):
+        values = Settings(parsers, optimizer._switches).read(live).values
+        group = live | values | {"weight_decay": float(live["weight_decay"])}
+        group |= write_decay(peer, group, optimizer.defaults, scaling)
+        first = first or group
+        started = [own for param in live["params"] if (own := optimizer.state.get(param, {})).get("step")]
+        changes = peer.write_options(group, started)
+        _check_options(peer, {name: group[name] for name in values}, first)
+        tags = {key: group[key] for key in group if key not in parsers and key not in optimizer.defaults}
+        saved = {name: group[name] for name in peer.keys("options", "optional")} | dict(peer.inert)
+        result.append((group, copy.deepcopy(saved | tags | changes | {"params": packed["params"]})))
+    return result
+
+
+def _whole(value: Any) -> Any:
+    return value.full_tensor() if sharding.is_sharded(value) else value
+
+
+def _state(optimizer: RuleOptimizer, peer: Peer, param: Tensor, group: Group) -> StateDict:
+    if not optimizer.state.get(param, {}).get("step"):
+        return peer.fresh_state(param, group)
+    own, weight = optimizer._decoded_state(param), param.detach()
+    if not peer.is_shardable:
+        own, weight = {name: _whole(value) for name, value in own.items()}, _whole(weight)
+    if not peer.is_wide:
+        own |= {name: own[name].to(param.dtype) for name in peer.keys("state") if name in own}
+    own = peer.write_state(own, weight, group)
+    counts = {"int": {"step": own["step"]}, "tensor": {"step": torch.tensor(float(own["step"]))}}
+    kept = {name: own[name] for name in peer.keys("state", "marks") if name in own}
+    return counts.get(peer.step or "", {}) | kept
+
+
+def _export_to(optimizer: RuleOptimizer, peer: Peer, scaling: str | None) -> dict[str, Any]:
+    pairs = _groups(optimizer, peer, scaling)
+    states = [
+        {
+            key: own
+            for key, param in zip(saved["params"], group["params"], strict=True)
+            if (own := _state(optimizer, peer, param, group))
+        }
+        for group, saved in pairs
+    ]
+    groups = [saved for _, saved in pairs]
+    if divergence := peer.divergence(groups, [list(own.values()) for own in states]):
+        raise ValueError(divergence)
+    return {"state": {key: own for part in states for key, own in part.items()}, "param_groups": groups}
+
+
+@torch.no_grad()
+def export(optimizer: RuleOptimizer, decay_scaling: str | None) -> dict[str, Any]:
+    scaling = optional(COMMON_OPTIONS["decay_scaling"])("decay_scaling", decay_scaling)
+    refusals = []
+    for peer in PEERS:
+        if peer.is_oracle and peer.keys("rules")[:1] == [optimizer._name]:
+            try:
+                return _export_to(optimizer, peer, scaling)
+            except ValueError as reason:
+                refusals.append(f"{peer.name} could not continue from this state: {reason}")
+    raise ValueError("\n".join(refusals) or f"No other package has ravine's {optimizer._name}.")

@@ -1,0 +1,87 @@
+"""LAMB as timm, apex and torch-optimizer save it. The last two keep some options out of their checkpoints."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ravine._engine.state import StateDict
+from ravine._optimizer.peers.peer import Peer
+from ravine._optimizer.settings import Group
+
+_DEFAULT_CLAMP = 10.0
+
+
+class Timm(Peer):
+    def write_options(self, group: Group, states: Sequence[StateDict]) -> Group:
+        counts = {own["step"] for own in states}
+        if not counts:
+            return {}
+        beta1, beta2 = group["betas"]
+        corrections = [math.sqrt(1 - beta2**count) / (1 - beta1**count) for count in counts]
+        if group["bias_correction"] and max(corrections) > 1.01 * min(corrections):
+            raise ValueError(
+                f"it keeps one step count a group, and these parameters have taken {min(counts)} to "
+                f"{max(counts)} steps. To accept that, set each one's state['step'] to {max(counts)} first."
+            )
+        return {"step": torch.tensor(float(max(counts)))}
+
+
+class Apex(Peer):
+    """`adam_w_mode` and `use_nvlamb` (our `always_adapt`) are not saved."""
+
+    def read_options(self, saved: Group, states: Sequence[StateDict], live: Group) -> Group:
+        if live["max_grad_norm"] is not None or not live["always_adapt"]:
+            return {}  # built as apex's, which always clips, so it says what those were
+        if not saved["weight_decay"]:
+            warnings.warn(
+                f"{self.name} does not save use_nvlamb, which is taken to have been False. If it was True, "
+                'build Lamb with variant="nvidia" and always_adapt=True.',
+                stacklevel=2,
+            )
+        return {"always_adapt": False}
+
+
+def _is_torch_optimizers(group: Group) -> bool:
+    """Whether some `clamp_value`, `adam` and `debias` give this group's rule."""
+    has_inner_correction = group["bias_correction"] and not group["outer_correction"]
+    bounds = group["min_trust_ratio"], group["max_trust_ratio"]
+    return not has_inner_correction and bounds in ((0, None), (1, 1))
+
+
+class TorchOptimizer(Peer):
+    """`clamp_value`, `adam` and `debias` are not saved."""
+
+    def read_options(self, saved: Group, states: Sequence[StateDict], live: Group) -> Group:
+        assumed: Group = {}
+        if not _is_torch_optimizers(live):
+            assumed = {"bias_correction": False, "max_weight_norm": _DEFAULT_CLAMP}
+            assumed |= {"min_trust_ratio": 0.0, "max_trust_ratio": None}
+        clamp = (live | assumed)["max_weight_norm"] or math.inf
+        largest = max((float(own.get("weight_norm", 0)) for own in states), default=0)
+        if largest > 1.01 * clamp:  # The margin is for norms in bf16.
+            raise ValueError(
+                f"{self.name} ran with a clamp_value of {largest:.3g} or more, not {clamp:g}. Build Lamb "
+                'with variant="cybertronai" and that run\'s clamp_value as max_weight_norm.'
+            )
+        if assumed:
+            warnings.warn(
+                f"{self.name} does not save clamp_value, adam or debias, so its defaults are assumed. To "
+                'state them, build Lamb with variant="cybertronai".',
+                stacklevel=2,
+            )
+        return assumed
+
+    def write_options(self, group: Group, states: Sequence[StateDict]) -> Group:
+        if not _is_torch_optimizers(group):
+            raise ValueError("it has no bounds on the trust ratio, and only an outer bias correction.")
+        return {}
+
+    def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
+        """It keeps three numbers for loggers."""
+        direction = own["exp_avg"] / (own["exp_avg_sq"].sqrt() + group["eps"]) + group["weight_decay"] * param
+        size, length = param.norm().clamp(max=group["max_weight_norm"] or math.inf), direction.norm()
+        ratio = size / length if size and length else 1
+        return own | {"weight_norm": size, "adam_norm": length, "trust_ratio": ratio}

@@ -1,0 +1,40 @@
+"""torch.optim's own rules."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ravine._engine.state import StateDict
+from ravine._optimizer.peers.peer import Peer
+from ravine._optimizer.settings import Group
+
+
+class Adam(Peer):
+    """Older versions do not save `decoupled_weight_decay`. Then, as in torch, the class that loads decides."""
+
+    def matches(self, groups: Sequence[Group]) -> bool:
+        return not all(group.get("decoupled_weight_decay") for group in groups)
+
+
+class AdamW(Peer):
+    def matches(self, groups: Sequence[Group]) -> bool:
+        return all(group.get("decoupled_weight_decay", True) or not group["weight_decay"] for group in groups)
+
+    def read_options(self, saved: Group, states: Sequence[StateDict], live: Group) -> Group:
+        return {"decoupled_weight_decay": True}
+
+
+class Adagrad(Peer):
+    def fresh_state(self, param: Tensor, group: Group) -> StateDict:
+        return {"step": torch.tensor(0.0), "sum": torch.full_like(param, group["initial_accumulator_value"])}
+
+
+class Muon(Peer):
+    def write_options(self, group: Group, states: Sequence[StateDict]) -> Group:
+        if not group["use_muon"] or any(param.ndim != 2 for param in group["params"]):
+            raise ValueError(
+                "it takes only matrices, and has no AdamW for the other parameters. For a run that is to "
+                "move to torch, give those to a separate ravine.AdamW."
+            )
+        return {}
