@@ -1,7 +1,7 @@
 """Fused PyTorch optimizers at any state precision."""
 
 from ravine._advice.doctor import Doctor
-from ravine._advice.translate import translate
+from ravine._advice.translation.translator import translate
 from ravine._config.factory import create, from_config, get_optimizer
 from ravine._config.lookup import names
 from ravine._demo.comparison import compare

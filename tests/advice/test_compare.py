@@ -1,6 +1,7 @@
 import copy
 import math
 import sys
+import traceback
 from dataclasses import replace
 
 import matplotlib.image
@@ -214,3 +215,10 @@ def test_the_command_takes_the_users_task(tmp_path, monkeypatch):
     ]:
         result = CliRunner().invoke(app, ["compare", *arguments])
         assert (result.exit_code, message in result.stderr) == (2, True), result.output
+
+
+def test_a_fault_in_the_users_task_keeps_its_traceback(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my_broken_task.py").write_text("def task():\n    return int('many')\n")
+    result = CliRunner().invoke(app, ["compare", "--task", f"{tmp_path / 'my_broken_task.py'}:task"])
+    assert "my_broken_task.py" in "".join(traceback.format_exception(result.exception))

@@ -212,6 +212,13 @@ def test_groups_keep_their_proportions():
     assert [group["weight_decay"] for group in lion.param_groups] == [0, 0.291, 0]
 
 
+def test_muons_two_groups_each_get_their_own_equivalent():
+    model = nn.Sequential(nn.Embedding(500, 100), nn.Linear(100, 100), nn.Linear(100, 2))
+    with pytest.warns(UserWarning, match="groups differ"):
+        options = ravine.translate(ravine.Muon(model, lr=0.02, adamw_lr=3e-4), "adamw")
+    assert [group["lr"] for group in options.groups] == [0.02 / (0.2 * math.sqrt(100)), 3e-4]
+
+
 def test_the_optimizer_is_left_as_it_was():
     adamw = run_on_noise(torch.optim.AdamW([matrix(), nn.Parameter(torch.ones(3))]))
     before = copy.deepcopy(adamw.state_dict())

@@ -9,7 +9,7 @@ import prodigyopt
 import pytest
 import torch
 import torch_optimizer
-from patient import examine, kinds, loss_on, network, train
+from patient import batch, examine, kinds, loss_on, network, train
 from torch import nn
 
 import ravine
@@ -92,6 +92,26 @@ def test_a_doctor_that_joins_a_converged_run_finds_nothing():
     doctor = ravine.Doctor(optimizer, model)
     train(model, optimizer, range(250, 400), doctor)
     assert doctor.report().findings == []
+
+
+@pytest.mark.parametrize(("rule", "lr"), [(torch.optim.Adam, 0.05), (torch.optim.SGD, 0.05)])
+def test_a_full_batch_fit_that_reaches_a_high_floor_is_sound(rule, lr):
+    torch.manual_seed(0)
+    model, (inputs, targets) = nn.Linear(24, 4), batch(0, 256)
+    optimizer = rule(model.parameters(), lr=lr)
+    doctor = ravine.Doctor(optimizer, model)
+    for _ in range(200):
+        optimizer.zero_grad()
+        loss = 5 + nn.functional.mse_loss(model(inputs), targets)
+        loss.backward()
+        optimizer.step()
+        doctor.record(loss)
+    assert doctor.report().findings == []
+
+
+def test_steps_with_a_zero_gradient_are_not_taken_for_the_usual_size():
+    silent = {step: 0 for step in range(30, 150) if step % 3}
+    assert examine(torch.optim.AdamW, lr=3e-3, factors=silent)[0].findings == []
 
 
 def test_a_warm_up_is_not_taken_for_a_low_lr():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ravine import _rules as rules
-from ravine._advice.translate_source import family_of
+from ravine._advice.translation.source import family_of
 from ravine._config.reading import TrainingConfig
 from ravine._config.run_plan import RunPlan
 

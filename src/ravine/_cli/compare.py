@@ -2,6 +2,9 @@
 
 import importlib
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -43,7 +46,7 @@ def compare(
     ] = Path("ravine-compare.png"),
 ) -> None:
     """Train a small GPT, or your own model, once with each optimizer."""
-    with user_errors():
+    with user_errors(), _tracebacks_of_the_task():
         if text and task:
             raise ValueError("--text is for the built-in task, so it cannot go with --task.")
         if output.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -63,6 +66,18 @@ def compare(
         Console().print(as_renderable(result))
         result.save_plot(output)
     typer.echo(f"\nSaved {output}")
+
+
+@contextmanager
+def _tracebacks_of_the_task() -> Iterator[None]:
+    """A fault in the user's model or data needs its traceback, which `user_errors` would drop."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if raised_in.is_relative_to(Path(__file__).parents[1]):
+            raise
+        raise RuntimeError("The task failed; the error above shows where.") from error
 
 
 def _load_task(reference: str) -> Task:

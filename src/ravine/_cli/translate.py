@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ravine._advice.translate_config import translate_config
-from ravine._advice.translate_text import write_block
+from ravine._advice.translation.config import translate_config
+from ravine._advice.translation.text import write_block
 from ravine._cli.check import ConfigArgument, DialectOption
 from ravine._cli.errors import user_errors
 from ravine._config.reading import read_config

@@ -31,7 +31,7 @@ _SETTINGS: Mapping[type[Optimizer], Mapping[str, Any]] = {
     rules.ClipLion: _LION,
     rules.Lamb: {"lr": 0.02},
     rules.Adafactor: {"lr": 3e-3},
-    rules.Muon: {"lr": 5e-3, "adjust_lr_fn": "match_rms_adamw"},
+    rules.Muon: {"lr": 1e-2, "adjust_lr_fn": "match_rms_adamw"},
     rules.ScheduleFreeAdamW: {"lr": 3e-3},
     rules.SGD: {"lr": 0.3, "momentum": 0.9},
     rules.Adagrad: {"lr": 0.02, "initial_accumulator_value": 1e-5},

@@ -17,11 +17,12 @@ from ravine._engine.plan import Batch, Planner, Reports, totals
 from ravine._engine.trace import Options, Step
 from ravine._expressions.expr import Expr
 from ravine._formats.roles import precision
-from ravine._optimizer import checkpoint
+from ravine._optimizer import added, checkpoint, zero
 from ravine._optimizer.backward import BackwardHooks, check_steps_alone
 from ravine._optimizer.interrupts import interrupts_deferred
 from ravine._optimizer.metrics import MonitorMetrics
 from ravine._optimizer.options import Parser, whole
+from ravine._optimizer.peers.exporting import export
 from ravine._optimizer.settings import (
     COMMON_OPTIONS,
     Group,
@@ -43,6 +44,7 @@ class RuleOptimizer(MonitorMetrics):
     _shared: ClassVar[tuple[str, ...]] = ()
     # Arguments that only set other options' defaults, and so mean nothing in a group.
     _presets: ClassVar[tuple[str, ...]] = ()
+    _zero: zero.Zero | None = None
 
     @staticmethod
     def _rule(x: Step, o: Options) -> Expr:
@@ -73,14 +75,16 @@ class RuleOptimizer(MonitorMetrics):
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """Takes the `locals()` of a rule's constructor."""
         skipped = ("self", "params", "__class__", *self._presets)
-        defaults = parsed({k: v for k, v in arguments.items() if k not in skipped}, self._parsers())
+        given = {k: v for k, v in arguments.items() if k not in skipped}
+        defaults = parsed(given | {added.ADDED_KEY: added.NONE_ADDED}, self._parsers())
         defaults |= {checkpoint.RULE_KEY: self._name, checkpoint.VERSION_KEY: checkpoint.FORMAT_VERSION}
         self._backward: BackwardHooks | None = None
         self._forget_plans()
-        super().__init__(arguments["params"], defaults)
+        with zero.own_groups(self, arguments["params"]) as params:
+            super().__init__(params, defaults)
 
     def _forget_plans(self) -> None:
-        self._planner = Planner(self._rule)
+        self._planner = Planner(self._rule, self._zero)
         self._settings: dict[int, Settings] = defaultdict(
             functools.partial(Settings, self._parsers(), self._switches)
         )
@@ -276,6 +280,14 @@ class RuleOptimizer(MonitorMetrics):
                 stacklevel=2,
             )
         return super().state_dict()
+
+    def export_state_dict(self, *, decay_scaling: str | None = None) -> dict[str, Any]:
+        """A copy of the state as the package that this rule follows saves it, for that package to load.
+
+        `decay_scaling="schedule"` is for Composer and llm-foundry. What the package could not continue
+        from is refused.
+        """
+        return export(self, decay_scaling)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # torch's loader would cast all state to the weights' dtype. The last pre-hook takes the state

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ravine._engine import state
 from ravine._engine.state import StateDict
+from ravine._optimizer.peers.importing import Foreign
 from ravine._optimizer.settings import Group, parsed
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ FORMAT_VERSION = 1
 _KEPT_FROM_LIVE = ("state_format", "backend")
 
 
-def _check_fit(optimizer: RuleOptimizer, saved_groups: list[Group]) -> None:
+def _check_rule(optimizer: RuleOptimizer, saved_groups: list[Group]) -> None:
     for group in saved_groups:
         if (rule := group.get(RULE_KEY)) != optimizer._name:
             raise ValueError(
@@ -32,6 +33,9 @@ def _check_fit(optimizer: RuleOptimizer, saved_groups: list[Group]) -> None:
                 f"This checkpoint has format {version!r}, and this ravine reads formats up to "
                 f"{FORMAT_VERSION}. Upgrade ravine."
             )
+
+
+def _check_sizes(optimizer: RuleOptimizer, saved_groups: list[Group]) -> None:
     saved, live = (
         [len(group["params"]) for group in groups] for groups in (saved_groups, optimizer.param_groups)
     )
@@ -51,17 +55,26 @@ def restore(
             f"An optimizer's state dict has the keys 'state' and 'param_groups', not {list(saved)[:8]}. "
             "Pass the entry that optimizer.state_dict() made."
         )
-    _check_fit(optimizer, saved["param_groups"])
+    saved_groups, foreign = saved["param_groups"], None
+    if any(RULE_KEY in group for group in saved_groups):
+        _check_rule(optimizer, saved_groups)
+    else:
+        foreign = Foreign(optimizer, saved)
+    _check_sizes(optimizer, saved_groups)
+    if foreign:
+        saved_groups = [group | {RULE_KEY: optimizer._name} for group in foreign.groups()]
     groups, states = [], {}
-    for saved_group, live in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+    for saved_group, live in zip(saved_groups, optimizer.param_groups, strict=True):
         lacking = {name: live[name] for name in optimizer._parsers() if name not in saved_group}
         kept = {name: live[name] for name in _KEPT_FROM_LIVE}
         group = parsed({**saved_group, **lacking, **kept, VERSION_KEY: FORMAT_VERSION}, optimizer._parsers())
         optimizer._check_group(group)
         groups.append(group)
         for key, param in zip(saved_group["params"], live["params"], strict=True):
-            if saved_state := saved["state"].get(key):
+            if saved_state := foreign.state(key, param, group) if foreign else saved["state"].get(key):
                 layout = optimizer._layout(param, group)
+                if (saved_format := saved_group.get("state_format")) not in (None, group["state_format"]):
+                    state.check_not_a_template(saved_state, layout, saved_format)
                 if (absent := state.missing(saved_state, layout)) and saved_state.get("step"):
                     raise ValueError(
                         f"The checkpoint has {list(saved_state)} for a parameter of shape {layout.shape}, "

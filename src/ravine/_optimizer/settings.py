@@ -3,11 +3,12 @@
 import difflib
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from ravine._backends.select import BACKENDS
 from ravine._engine.trace import Traits, Varying
 from ravine._formats.roles import STATE_FORMATS, WEIGHT_ROUNDINGS
+from ravine._optimizer.added import ADDED_KEY, AddedOptions
 from ravine._optimizer.options import (
     FINITE,
     NON_NEGATIVE,
@@ -31,6 +32,7 @@ COMMON_OPTIONS: dict[str, Parser] = {
     "decay_base_lr": NON_NEGATIVE,
     "max_grad_norm": optional(Range(0, ends="(]")),
     "backend": one_of(*BACKENDS),
+    ADDED_KEY: AddedOptions(),
 }
 # Arguments of the peers' signatures that are checked and then dropped: `backend` does their job.
 IMPLEMENTATION_OPTIONS: dict[str, Parser] = {
@@ -47,11 +49,14 @@ def parsed(group: Mapping[str, Any], parsers: Mapping[str, Parser]) -> Group:
     """A copy with plain, checked values. Keys that others have added stay as they are."""
     for name in group.keys() & IMPLEMENTATION_OPTIONS.keys():
         IMPLEMENTATION_OPTIONS[name](name, group[name])
-    return {
+    result = {
         name: parsers[name](name, value) if name in parsers else value
         for name, value in group.items()
         if name not in IMPLEMENTATION_OPTIONS
     }
+    if ADDED_KEY in result:
+        cast(AddedOptions, parsers[ADDED_KEY]).pack(result)
+    return result
 
 
 def warn_of_misspelt_keys(group: Mapping[str, Any], parsers: Mapping[str, Parser]) -> None:
@@ -78,13 +83,15 @@ class Settings:
     def __init__(self, parsers: Mapping[str, Parser], switches: Callable[[Group], dict[str, Any]]) -> None:
         # A schedule may end a rounding error below zero.
         self._parsers: dict[str, Parser] = {**parsers, "lr": FINITE}
-        self._switches = switches
+        self._switches, self._added = switches, cast(AddedOptions, parsers[ADDED_KEY])
         self._parsed: Group = dict.fromkeys(parsers, self)
         self._own_traits: Traits = ()
         self.values: Group = {}
         self.traits: Traits = ()
 
     def read(self, group: Group) -> "Settings":
+        if self._added.names:
+            self._added.pack(group)
         changed = {
             name: self._parsers[name](name, group[name])
             for name, old in self._parsed.items()
@@ -96,6 +103,7 @@ class Settings:
             )
             self._parsed |= changed
             self.values = values = dict(self._parsed)
+            values |= self._added.unpacked(values.pop(ADDED_KEY))
             if is_reshaped:
                 self._own_traits = tuple((name, _trait(value)) for name, value in values.items())
             if values["decay_scaling"] == "schedule":

@@ -37,17 +37,18 @@ def chart(
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(3.9, 2.6), layout="constrained")
         axes = figure.subplots()
-        blocks = np.array_split(np.arange(len(values)), min(len(values), MOST_POINTS))
+        size = math.ceil(len(values) / MOST_POINTS)
+        blocks = [slice(start, start + size) for start in range(0, len(values), size)]
         middles = [steps[block].mean() for block in blocks]
         low, middle, high = (
             [pick(values[block]) for block in blocks] for pick in (np.min, np.median, np.max)
         )
-        if len(values) > MOST_POINTS:
+        if size > 1:
             axes.fill_between(middles, low, high, color=FAINT, linewidth=0.8)
         axes.plot(middles, middle, color=INK, linewidth=1.1, marker="." if len(values) < 10 else "")
         if values.min() > 0 and values.max() > (10 if always_log else 30) * values.min():
             axes.set_yscale("log")
-            axes.yaxis.set_major_locator(LogLocator(numticks=6))
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if values.max() < 200 * values.min() else (1,)))
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(NullFormatter())
         elif always_log:
@@ -63,19 +64,19 @@ def chart(
 
 
 def decades(values: Floats) -> tuple[int, int]:
-    """The powers of ten around the positive values, at most six apart."""
+    """The powers of ten around all but the outermost of the positive values."""
     positive = values[values > 0]
     if not len(positive):
         return -4, -3
-    top = math.floor(math.log10(positive.max())) + 1
-    return max(top - 6, math.floor(math.log10(positive.min()))), top
+    low, high = np.log10(np.quantile(positive, [0.02, 0.98]))
+    return math.floor(low), math.floor(high) + 1
 
 
 def sparkline(steps: Floats, values: Floats, last_step: int, scale: tuple[int, int]) -> str:
-    """A bare line on a logarithmic scale, with 0 and whatever lies below it on the bottom edge."""
+    """A bare line on a logarithmic scale, with whatever lies outside it on the edge."""
     low, high = scale
     known = ~np.isnan(values)
-    heights = (np.log10(np.maximum(values[known], 10.0**low)) - low) / (high - low)
+    heights = (np.log10(values[known].clip(10.0**low, 10.0**high)) - low) / (high - low)
     points = " ".join(
         f"{step / last_step * SPARK_WIDTH:.0f},{(1 - height) * (SPARK_HEIGHT - 2) + 1:.1f}"
         for step, height in zip(steps[known], heights, strict=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ravine._advice.doctor import defects, gradients, step_sizes
 from ravine._advice.doctor.finding import Finding, Kind
-from ravine._advice.doctor.trends import Trends
+from ravine._advice.doctor.trends import FEWEST_SAMPLES, Trends
 
 EXPLAINED_BY: dict[Kind, set[Kind]] = {
     "updates_lost": {"step_size_stuck"},
@@ -60,15 +60,18 @@ def limits_of(trends: Trends) -> list[str]:
     """What an empty list of findings does not vouch for."""
     if not len(trends.losses):
         return ["Nothing has been recorded. Call record(loss) after each step."]
-    if not len(trends.stepped):
-        return ["The optimizer has taken no step with a finite gradient."]
     if trends.stepped_unseen.any() and not trends.trained.any():
         return [
             "The weights move outside step(), as with step_in_backward(), so gradients and updates were not "
             "seen. Diagnose a short run with the plain step."
         ]
+    if not len(trends.stepped):
+        return ["The optimizer has taken no step with a usable gradient."]
     if not trends.is_long_enough:
-        return ["The size of the steps can be judged only about 50 steps after the lr has peaked."]
+        return [
+            f"Steps that are too short or get lost show only after {FEWEST_SAMPLES} sampled steps since the lr "
+            f"peaked, and there have been {trends.at_full_lr.sum()}."
+        ]
     return []
 
 

@@ -51,6 +51,8 @@ def stale_momentum(trends: Trends) -> Finding | None:
     norms, settings = trends.gradient_norms, trends.settings
     if len(norms) < STALE_STEPS + 2 * WINDOW or trends.loss_left < 0.1:
         return None
+    if trends.gradient_left(since=0.25) < 0.05 or trends.gradient_left() < 1e-5:
+        return None  # On the way into a minimum, every gradient is smaller than the last.
     moments = np.unique(np.linspace(2 * WINDOW, len(norms), 200).astype(int))
     spacing = (len(norms) - 2 * WINDOW) / len(moments)
 

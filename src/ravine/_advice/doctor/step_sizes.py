@@ -51,7 +51,7 @@ def lr_too_high(trends: Trends) -> Finding | None:
 
 
 def lr_too_low(trends: Trends) -> Finding | None:
-    if not trends.is_long_enough or trends.loss_left < GOOD_PROGRESS:
+    if not trends.is_long_enough or trends.loss_left < GOOD_PROGRESS or trends.gradient_left() < 0.1:
         return None
     full = np.flatnonzero(trends.at_full_lr)
     along_path = trends.path_descent[full[-max(FEWEST_SAMPLES, len(full) // 2) :]]
@@ -61,7 +61,7 @@ def lr_too_low(trends: Trends) -> Finding | None:
     beyond_chance = path > 2 * math.sqrt(mean((along_path - path) ** 2) / len(along_path))
     # A run whose gradient has vanished, as at a minimum, also stands still, but it has been somewhere.
     motionless = ratio < NO_MOTION and travel < NO_MOTION * len(trends.losses) and not trends.loss_fell
-    if motionless and largest(trends.gradient_norms) > 0:
+    if motionless and len(trends.stepped):
         summary = f"A step changes the weights by {ratio:.1e} of their size, and the loss does not fall."
     elif path > PATH_STILL_DOWNHILL and step > STEP_STILL_DOWNHILL and beyond_chance:
         summary = (

@@ -135,14 +135,20 @@ class Trends:
 
     @cached_property
     def stepped(self) -> NDArray[np.int64]:
-        """The indices of the records that had a step with a finite gradient."""
-        return np.flatnonzero(np.isfinite(self.history.gradient_norms))
+        """The indices of the records that had a step with a gradient: finite, and not all zero."""
+        norms = np.array(self.history.gradient_norms)
+        return np.flatnonzero(np.isfinite(norms) & (norms > 0))
 
     @cached_property
     def gradient_norms(self) -> Floats:
         """At those records, as the rule uses them: after its own clipping."""
         norms: Floats = np.array(self.history.gradient_norms)[self.stepped]
         return norms.clip(max=self.settings.clip or np.inf)
+
+    def gradient_left(self, since: float = 0.0) -> float:
+        """The last gradient norms over those after this share of the run. It nears 0 at a minimum."""
+        start = int(since * len(self.gradient_norms))
+        return median(self.gradient_norms[-10:]) / median(self.gradient_norms[start : start + 10])
 
     @cached_property
     def _finite_losses(self) -> Floats:

@@ -4,6 +4,7 @@ The function has a path for each patch shape that its tiles need, with and witho
 A tile picks its own, so an odd tensor slows no other and a new pointer never needs a new kernel.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -22,6 +23,9 @@ PATCH = THREADS * VECTOR
 STRIP = 256
 _UNIFORM, _BY_COLUMN, _BY_ELEMENT = range(3)
 _LEVELS = {Access.TENSOR: _UNIFORM, Access.COLUMN: _BY_COLUMN}
+# Loads go first, so that all are in flight together: the compiler moves none across a division.
+_READ, _WORK, _WRITE = range(3)
+_PHASES = {"load": _READ, "store": _WRITE, "sum": _WRITE}
 
 
 def has_rows(kernel: Kernel) -> bool:
@@ -37,6 +41,13 @@ def patch_widths(kernel: Kernel, tiles: Integers) -> tuple[int, ...]:
 
 def _indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line in lines]
+
+
+def _loop(counter: str, end: str, step: int, *body: Iterable[str]) -> Iterator[str]:
+    """Not a `for`: with a recent NumPy, the interpreter of Triton 3.6 cannot take its bounds from tensors."""
+    yield f"{counter} = 0"
+    yield f"while {counter} < {end}:"
+    yield from _indented([*itertools.chain(*body), f"{counter} = {counter} + {step}"])
 
 
 def _levels(kernel: Kernel) -> list[int]:
@@ -119,7 +130,8 @@ class _Path(NamedTuple):
     def _sum(self, index: int, value: str) -> Iterator[str]:
         terms = f"tl.broadcast_to(tl.where(inside, {value}, 0.0), {self.shape})"
         if self.kernel.operands[index].access is Access.ROW:
-            yield f"tl.store(p{index} + row_sums + row, {_added(terms, 2, 1)}, in_rows)"
+            yield f"summed = down + tl.arange(0, {self.rows})"
+            yield f"tl.store(p{index} + row_sums + summed, {_added(terms, 2, 1)}, summed < height)"
         else:
             yield f"sum{index} = sum{index} + {terms}"
 
@@ -138,11 +150,9 @@ class _Path(NamedTuple):
                 return [f"v{number} = tl.reduce({whole}, 2, larger, keep_dims=True)"]
         return [f"v{number} = {expression(step)}"]
 
-    def _instructions(self, level: int, writes: bool = False) -> Iterator[str]:
-        for number, (step, own) in enumerate(
-            zip(self.kernel.instructions, _levels(self.kernel), strict=True)
-        ):
-            if own == level and (step.op in ("store", "sum")) == writes:
+    def _instructions(self, level: int, phase: int) -> Iterator[str]:
+        for number, (step, own) in enumerate(zip(self.kernel.instructions, _levels(self.kernel), strict=True)):
+            if (own, _PHASES.get(step.op, _WORK)) == (level, phase):
                 yield from self._instruction(number, step)
 
     def _summed(self, access: Access) -> list[int]:
@@ -151,30 +161,40 @@ class _Path(NamedTuple):
     def _zeros(self, access: Access) -> list[str]:
         return [f"sum{index} = tl.full({self.shape}, 0.0, tl.float32)" for index in self._summed(access)]
 
-    def _patch(self) -> Iterator[str]:
+    def _rows(self) -> Iterator[str]:
         yield f"row = down + tl.arange(0, {self.rows})[:, None, None]"
         yield "in_rows = row < height"
-        yield "inside = in_rows & in_columns"
-        yield f"units = start // {self.unit} + across + row.to(tl.int64) * (stride // {self.unit})"
-        yield from self._instructions(_BY_ELEMENT)
-        yield from _overwrites(self.kernel)
-        yield from self._instructions(_BY_ELEMENT, writes=True)
-        yield f"down = down + {self.rows}"
+        yield f"row_start = start // {self.unit} + row.to(tl.int64) * (stride // {self.unit})"
 
-    def _strip(self) -> Iterator[str]:
+    def _columns(self) -> Iterator[str]:
         yield f"column = across * {self.unit} + {self._lanes()}"
         # A block is inside or outside as a whole, so one mask serves codes and scales alike.
         first = f"across * {self.unit} + {self._lanes(self.kernel.block)} * {self.kernel.block}"
         yield f"in_columns = {first} < width // {self.unit} * {self.unit}"
-        yield from self._instructions(_BY_COLUMN)
+
+    def _patch(self) -> Iterator[str]:
+        yield "inside = in_rows & in_columns"
+        yield "units = row_start + across"
+        yield from self._instructions(_BY_ELEMENT, _READ)
+        yield from self._instructions(_BY_ELEMENT, _WORK)
+        yield from _overwrites(self.kernel)
+        yield from self._instructions(_BY_ELEMENT, _WRITE)
+
+    def _along_rows(self) -> Iterator[str]:
+        along = _loop("across", f"width // {self.unit}", self.columns // self.unit, self._columns(), self._patch())
+        return _loop("down", "height", self.rows, self._rows(), along)
+
+    def _down_columns(self) -> Iterator[str]:
+        """For a tile that is no wider than the patch."""
+        yield "across = 0"
+        yield from self._columns()
+        yield from self._instructions(_BY_COLUMN, _READ)
+        yield from self._instructions(_BY_COLUMN, _WORK)
         yield from self._zeros(Access.COLUMN)
-        yield "down = 0"
-        yield "while down < height:"
-        yield from _indented(self._patch())
+        yield from _loop("down", "height", self.rows, self._rows(), self._patch())
         for index in self._summed(Access.COLUMN):
             place = f"p{index} + band * columns + first_column + column"
-            yield f"tl.store({place}, {_added(f'sum{index}', 0)}, in_columns)"
-        yield f"across = across + {self.columns // self.unit}"
+            yield f"tl.store({place}, {_added(f'sum{index}', 0)}[None, :, :], in_columns)"
 
     def lines(self) -> Iterator[str]:
         vectors = _vectors(self.kernel) if self.is_aligned else []
@@ -182,17 +202,14 @@ class _Path(NamedTuple):
             pointer = _pointer(self.kernel, index, f"a{index} >> 4 << 4" if index in vectors else f"a{index}")
             yield f"p{index} = " + (f"tl.multiple_of({pointer}, 16)" if index in vectors else pointer)
         yield from self._zeros(Access.TENSOR)
-        yield "across = 0"
-        yield f"while across < width // {self.unit}:"
-        yield from _indented(self._strip())
+        yield from self._along_rows() if self.rows == 1 and not has_rows(self.kernel) else self._down_columns()
         for index in self._summed(Access.TENSOR):
-            place = f"p{index} + number + tl.full((1, 1, 1), 0, tl.int32)"
-            yield f"tl.store({place}, {_added(f'sum{index}', 0, 1, 2)})"
+            yield f"tl.store(p{index} + number, {_added(f'sum{index}', 0, 0, 0)})"
 
 
 def _added(terms: str, *axes: int) -> str:
     for axis in axes:
-        terms = f"tl.reduce({terms}, {axis}, add, keep_dims=True)"
+        terms = f"tl.reduce({terms}, {axis}, add)"
     return terms
 
 
@@ -227,7 +244,7 @@ def _paths(kernel: Kernel, widths: tuple[int, ...]) -> Iterator[str]:
     yield f"is_odd = (((start | stride | width) & {VECTOR - 1}) | (({addresses}) & 15)) != 0"
     yield "path = is_odd.to(tl.int32)" + "".join(f" + 2 * (width > {w}).to(tl.int32)" for w in widths[:-1])
     # Scalar accesses need more registers, and the neediest path sets the number for all.
-    odd = PATCH // 2
+    odd = PATCH // 2 if kernel.block == 1 else STRIP
     for number, width in enumerate(widths):
         yield f"if path == {2 * number}:"
         yield from _indented(_Path(kernel, PATCH // width, width, True).lines())

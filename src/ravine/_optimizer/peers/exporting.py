@@ -48,7 +48,7 @@ def _groups(optimizer: RuleOptimizer, peer: Peer, scaling: str | None) -> list[t
         started = [own for param in live["params"] if (own := optimizer.state.get(param, {})).get("step")]
         changes = peer.write_options(group, started)
         _check_options(peer, {name: group[name] for name in values}, first)
-        tags = {key: group[key] for key in group if key not in parsers and key not in optimizer.defaults}
+        tags = {key: group[key] for key in group if key not in values and key not in optimizer.defaults}
         saved = {name: group[name] for name in peer.keys("options", "optional")} | dict(peer.inert)
         result.append((group, copy.deepcopy(saved | tags | changes | {"params": packed["params"]})))
     return result

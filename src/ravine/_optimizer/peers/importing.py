@@ -50,6 +50,7 @@ class Foreign:
             group |= peer.read_options(group, states, live)
             group |= read_decay(peer, group, live, optimizer.defaults)
             theirs = {*peer.keys("options"), *peer.inert, "step"} - optimizer._parsers().keys()
+            theirs.add("state_format")  # A mere tag there.
             result.append({name: value for name, value in group.items() if name not in theirs})
         if divergence := peer.divergence(self._groups, self._states):
             warnings.warn(f"Training will not go on quite as under {peer.name}: {divergence}", stacklevel=2)

@@ -11,7 +11,7 @@ from ravine._optimizer.settings import Group
 
 
 class Adam(Peer):
-    """Older versions do not save `decoupled_weight_decay`. Then, as in torch, the class that loads decides."""
+    """Older versions do not save `decoupled_weight_decay`. Then the class that loads decides."""
 
     def matches(self, groups: Sequence[Group]) -> bool:
         return not all(group.get("decoupled_weight_decay") for group in groups)

@@ -174,7 +174,8 @@ PEERS: tuple[Peer, ...] = (
     Adafactor(
         "transformers' Adafactor",
         rules="Adafactor",
-        options="lr eps clip_threshold decay_rate beta1 weight_decay scale_parameter relative_step warmup_init",
+        options="lr eps clip_threshold decay_rate beta1 weight_decay scale_parameter relative_step "
+        "warmup_init",
         state=f"{_MOMENTS} exp_avg_sq_row exp_avg_sq_col RMS",
         is_wide=True,
     ),

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ravine._advice.translate_measure import Measured
+from ravine._advice.translation.measure import Measured
 
 ADAM_BETAS = (0.9, 0.999)
 # The weights of a transformer as it is initialised.
 USUAL_WEIGHT_RMS = 0.02
+NO_MATRIX = (0, 0)
 # The three constants below were chosen on the study's transformer, convolutional and LoRA tasks.
 # Lion does best when its step is this many times the size of AdamW's.
 LION_BOOST = 1.5
@@ -53,7 +54,7 @@ class Source:
     family: str
     values: Mapping[str, Any]
     measured: Measured
-    # The shape of a typical matrix, as (rows, columns).
+    # The shape of a typical matrix, as (rows, columns). None for a config.
     matrix_shape: tuple[int, int] | None = None
 
     @property
@@ -105,7 +106,9 @@ def adamw_lr(source: Source) -> tuple[float, str]:
             return _found_lr(source)
         case "adafactor":
             return _adafactor_lr(source)
-        case "muon" if values.get("adjust_lr_fn") != "match_rms_adamw":
+        case "muon" if values.get("use_muon", True) and values.get("adjust_lr_fn") != "match_rms_adamw":
+            if source.matrix_shape == NO_MATRIX:
+                return lr, f"the peak lr {lr:g}"
             if source.matrix_shape is None:
                 raise _needs_run("Muon's step depends on the shapes of the matrices")
             factor = 1 / (MUON_UPDATE_RMS * math.sqrt(source.matrix_shape[1]))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ravine._advice.translate_source import EARLY_TRAVEL, LION_BOOST, Source
+from ravine._advice.translation.source import EARLY_TRAVEL, LION_BOOST, Source
 
 # Lion's clip stands this far under the usual gradient norm, so that it still bites late in a run.
 CLIP_MARGIN = 10.0

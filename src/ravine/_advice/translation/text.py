@@ -5,8 +5,8 @@ import math
 import re
 from typing import Any
 
-from ravine._advice.translate_config import Block
-from ravine._advice.translate_targets import Setting
+from ravine._advice.translation.config import Block
+from ravine._advice.translation.targets import Setting
 
 # The keys under which a tool takes options as `key=value` text, not as a mapping.
 _LIST_KEY, _STRING_KEY = "optimizer_args", "optim_args"

@@ -9,9 +9,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ravine import _rules as rules
-from ravine._advice.translate_measure import SETTLED_STEPS, measure, trainable
-from ravine._advice.translate_source import Source, adamw_lr, decay_per_step, family_of, peak_lr
-from ravine._advice.translate_targets import TARGETS, Plan, Setting, rounded
+from ravine._advice.translation.measure import SETTLED_STEPS, measure, trainable
+from ravine._advice.translation.source import NO_MATRIX, Source, adamw_lr, decay_per_step, family_of
+from ravine._advice.translation.targets import TARGETS, Plan, Setting, rounded
 from ravine._config.lookup import find_recipe
 from ravine._config.recipes import Recipe, rule_defaults
 from ravine._optimizer.options import POSITIVE
@@ -137,7 +137,9 @@ class Translator:
         return {"lr": lr, "weight_decay": self._decay(group).value}
 
     def _share(self, group: Source) -> float:
-        return group.lr / self.source.lr if self.source.lr else 1.0
+        if group.family == family_of(self.target.rule) and self.source.lr:
+            return group.lr / self.source.lr
+        return adamw_lr(group)[0] / adamw_lr(self.source)[0]
 
     def _decay(self, group: Source) -> Setting:
         by_schedule = self.target.options.get("decay_scaling") == "schedule"
@@ -219,11 +221,12 @@ def _values(optimizer: Optimizer, group: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _typical_shape(group: Mapping[str, Any]) -> tuple[int, int] | None:
+def _typical_shape(group: Mapping[str, Any]) -> tuple[int, int]:
     shapes = [(len(each), each.numel() // len(each)) for each in trainable(group) if each.ndim > 1]
-    return sorted(shapes, key=lambda shape: shape[1])[len(shapes) // 2] if shapes else None
+    return sorted(shapes, key=lambda shape: shape[1])[len(shapes) // 2] if shapes else NO_MATRIX
 
 
-def _rank(source: Source) -> tuple[bool, int]:
-    """The main group is the largest that moves."""
-    return peak_lr(source.values) > 0, sum(param.numel() for param in trainable(source.values))
+def _rank(source: Source) -> tuple[bool, bool, int]:
+    """The main group is the largest of those that move by the optimizer's own rule."""
+    size = sum(param.numel() for param in trainable(source.values))
+    return source.lr > 0, source.values.get("use_muon", True), size

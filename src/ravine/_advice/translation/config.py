@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ravine._advice.translate import Translator, find_target, schedule_advice
-from ravine._advice.translate_measure import Measured
-from ravine._advice.translate_source import Source, family_of
-from ravine._advice.translate_targets import Setting, rounded
+from ravine._advice.translation.measure import Measured
+from ravine._advice.translation.source import Source, family_of
+from ravine._advice.translation.targets import Setting, rounded
+from ravine._advice.translation.translator import Translator, find_target, schedule_advice
 from ravine._config.layouts import LAYOUTS, Layout
 from ravine._config.lookup import defines, fold
 from ravine._config.reading import TrainingConfig

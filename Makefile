@@ -1,0 +1,43 @@
+PYTHON ?= python3
+# Installed first and by itself: left to another package, pip would pick the newest CUDA build.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+.PHONY: demo test test-all lint bench gpu-check
+
+demo: .venv/runtime
+	$(BIN)/ravine compare
+
+test: .venv/development
+	$(PYTEST)
+
+test-all: .venv/development
+	$(PYTEST) -m ""
+
+lint: .venv/development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+
+bench: .venv/development
+	$(BIN)/ravine bench
+
+# Installs nothing: it runs with the machine's own Python, torch and Triton.
+gpu-check:
+	PYTHONPATH=src $(PYTHON) -m pytest -q tests/gpu
+	PYTHONPATH=src $(PYTHON) -m ravine bench --device cuda
+
+.venv/runtime: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) $(TORCH)
+	$(PIP) --constraint requirements-dev.txt --editable .
+	touch $@
+
+# timm's dependency torchvision is not needed for its optimizers, and does not fit every build of torch.
+.venv/development: .venv/runtime requirements-dev.txt
+	$(PIP) --requirement requirements-dev.txt
+	$(PIP) --no-deps timm==1.0.32
+	touch $@

@@ -1,0 +1,158 @@
+"""Options as configs deliver them: each is checked, and each has an effect."""
+
+import inspect
+from collections import UserList
+
+import numpy as np
+import pytest
+import torch
+from table import RULES, assert_equal, each_rule, flat, params_of, through_a_file, train, weights
+
+import ravine
+
+# They pick an implementation, are refused, only log, or (`params`) are no option.
+WITHOUT_EFFECT = {
+    *("params", "backend", "foreach", "fused", "use_triton", "fsdp_in_use"),
+    *("capturable", "differentiable", "log_every"),
+}
+# Another value for the options that are not flags or plain numbers, or that need an extreme one.
+OTHER_VALUES = {
+    "state_format": "8bit",
+    "weight_rounding": "nearest",
+    "max_grad_norm": 0.1,
+    "eps": 1e-2,
+    "adamw_eps": 1e-2,
+    "beta3": 0.5,
+    "growth_rate": 1.01,
+    "slice_p": 3,
+    "variant": "cybertronai",
+    "max_weight_norm": 0.1,
+    "min_trust_ratio": 2.0,
+    "max_trust_ratio": 0.01,
+    "adjust_lr_fn": "match_rms_adamw",
+    "adamw_lr": 0.1,
+    "ns_steps": 1,
+    "warmup_steps": 6,
+    "t_alpha": 20,
+    "t_beta3": 20,
+    "weight_decay": 0.5,
+}
+SPECIAL = {
+    ("Adafactor", "eps"): {"eps": (1e-2, 1.0)},
+    ("Adafactor", "warmup_init"): {"warmup_init": True, "relative_step": True},
+    ("Muon", "eps"): {"eps": 100.0},
+    ("SGD", "nesterov"): {"nesterov": True, "dampening": 0},
+    ("Lamb", "always_adapt"): {"always_adapt": False, "weight_decay": 0},
+    ("Lamb", "trust_clip"): {"trust_clip": True, "min_trust_ratio": 2.0},
+    ("Lamb", "adam_w_mode"): {"adam_w_mode": False},
+    ("Prodigy", "safeguard_warmup"): {"safeguard_warmup": True},
+}
+# These act from step 501 on: see tests/rules/test_outlier_lions.py.
+LATE = {"outlier_threshold", "timeout", "lr_penalty", "min_scale"}
+
+
+def options_of(rule):
+    return inspect.signature(rule.cls).parameters.keys() - WITHOUT_EFFECT - LATE
+
+
+def changed(name, option):
+    rule = RULES[name]
+    if (name, option) in SPECIAL:
+        return SPECIAL[name, option]
+    if option in OTHER_VALUES:
+        return {option: OTHER_VALUES[option]}
+    value = rule.build(weights()).defaults.get(option, False)
+    if option == "decay_scaling":
+        return {option: "lr" if value == "schedule" else "schedule"}
+    if isinstance(value, tuple):
+        return {option: tuple(0.7 * item for item in value)}
+    return {option: not value if isinstance(value, bool) else 0.7 * value}
+
+
+def outcome(name, options, dtype):
+    params = weights(((64, 96), (37,)), dtype)
+    groups = [{"params": params[:1]}, {"params": params[1:], "use_muon": False}] if name == "Muon" else params
+    optimizer = RULES[name].build(groups, **options, backend="eager")
+    return flat(train(optimizer, 8))
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_every_option_has_an_effect(name):
+    for option in sorted(options_of(RULES[name])):
+        dtype = torch.bfloat16 if option == "weight_rounding" else torch.float32
+        options = changed(name, option)
+        others = {key: value for key, value in options.items() if key != option}
+        assert not torch.equal(outcome(name, options, dtype), outcome(name, others, dtype)), option
+
+
+@each_rule
+def test_options_may_arrive_as_text(rule):
+    texts = {name: str(value) for name, value in rule.options.items()}
+    in_a_group = {name: texts[name] for name in ("lr", "weight_decay")}
+    optimizer = rule.cls([{"params": weights(), **in_a_group}], **texts)
+    assert_equal(train(optimizer, 2), train(rule.build(weights()), 2))
+
+
+@pytest.mark.parametrize(
+    "betas", [[0, 0.99], UserList([0, 0.99]), np.array([0, 0.99]), "0,0.99", "(0, 0.99)", ["0", "0.99"]]
+)
+def test_betas_become_two_plain_floats(betas):
+    saved = through_a_file(ravine.Lion(weights(), betas=betas, lr=np.float32(0.5)).state_dict())
+    assert repr(saved["param_groups"][0]["betas"]) == "(0.0, 0.99)"
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "message"),
+    [
+        ("lr", "fast", "one number"),
+        ("lr", "nan", "one number"),
+        ("lr", -1, "must lie in"),
+        ("lr", True, "one number"),
+        ("eps", float("inf"), "must lie in"),
+        ("weight_decay", (0.1,), "one number"),
+        ("betas", (0.9,), "2 numbers"),
+        ("betas", (0.9, 1), "must lie in"),
+        ("amsgrad", "maybe", "true or false"),
+        ("max_grad_norm", 0, "must lie in"),
+        ("state_format", "int8", "8bit"),
+        ("weight_rounding", "stocastic", "Did you mean 'stochastic'"),
+        ("backend", "cuda", "triton"),
+        ("capturable", True, "CUDA graph"),
+        ("differentiable", True, "autograd"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(option, value, message):
+    with pytest.raises(ValueError, match=f"{option}.*{message}"):
+        ravine.AdamW(weights(), **{option: value})
+    optimizer = ravine.AdamW(weights())
+    with pytest.raises(ValueError, match=f"{option}.*{message}"):
+        optimizer.add_param_group({"params": weights(), option: value})
+    assert len(optimizer.param_groups) == 1
+
+
+def test_a_bad_value_set_between_steps_stops_the_step_before_any_write():
+    params = weights()
+    optimizer = ravine.AdamW([{"params": params[:2]}, {"params": params[2:]}])
+    before = flat(train(optimizer, 1))
+    optimizer.param_groups[1]["lr"] = float("nan")
+    with pytest.raises(ValueError, match="lr"):
+        optimizer.step()
+    assert torch.equal(flat(params), before)
+
+
+def test_a_misspelt_group_key_is_pointed_out():
+    with pytest.warns(UserWarning, match="'weight_decy'.*'weight_decay'"):
+        ravine.AdamW([{"params": weights(), "weight_decy": 0, "name": "encoder"}])
+
+
+def test_options_that_pick_an_implementation_change_nothing():
+    expected = train(ravine.AdamW(weights()), 2)
+    assert_equal(train(ravine.AdamW(weights(), fused=True, foreach=False), 2), expected)
+    assert_equal(train(ravine.Lion(weights(), use_triton=True), 2), train(ravine.Lion(weights()), 2))
+
+
+def test_a_named_back_end_that_cannot_run_is_an_error():
+    optimizer = ravine.Lion([torch.nn.Parameter(torch.ones(4))], backend="triton")
+    with pytest.raises(ValueError, match="backend='triton' cannot run"):
+        train(optimizer, 1)
+    assert_equal(params_of(optimizer), [torch.ones(4)])

@@ -1,0 +1,169 @@
+"""A checkpoint resumes bit for bit, or is refused and leaves the optimizer as it was."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from table import (
+    RULES,
+    SHAPES,
+    assert_equal,
+    assert_follows,
+    each_rule,
+    each_storage,
+    params_of,
+    through_a_file,
+    train,
+    weights,
+)
+
+import ravine
+
+
+def copies(params):
+    return [torch.nn.Parameter(param.detach().clone()) for param in params]
+
+
+def state_tensors(optimizer):
+    return [value for own in optimizer.state.values() for value in own.values() if torch.is_tensor(value)]
+
+
+@each_rule
+@each_storage
+def test_resumes_bit_for_bit(rule, dtype, storage):
+    first = rule.build(weights(dtype=dtype), **storage)
+    resumed = rule.build(copies(train(first, 3)), **storage, lr=0.5)
+    resumed.load_state_dict(through_a_file(first.state_dict()))
+    torch.testing.assert_close(resumed.state_dict()["state"], first.state_dict()["state"], rtol=0, atol=0)
+    assert resumed.state_dict()["param_groups"] == first.state_dict()["param_groups"]
+    assert_equal(train(resumed, range(3, 6)), train(first, range(3, 6)))
+
+
+def test_a_count_that_bf16_cannot_hold_survives():
+    first = ravine.AdamW(weights([(64, 128), (5001,)], torch.bfloat16), state_format="8bit")
+    resumed = ravine.AdamW(copies(train(first, 301)), state_format="8bit")
+    resumed.load_state_dict(through_a_file(first.state_dict()))
+    assert [own["step"] for own in resumed.state.values()] == [301, 301]
+    assert_equal(train(resumed, [301]), train(first, [301]))
+
+
+@each_rule
+def test_groups_are_plain_and_name_the_rule_and_format(rule):
+    optimizer = rule.build(weights())
+    train(optimizer, 2)
+    (group,) = optimizer.state_dict()["param_groups"]
+    assert (group["ravine_rule"], group["ravine_format"]) == (rule.cls.__name__, 1)
+    values = [item for value in group.values() for item in (value if type(value) in (tuple, list) else [value])]
+    assert {type(value) for value in values} <= {int, float, bool, str, type(None)}
+
+
+@each_rule
+def test_state_follows_the_parameters_device(rule):
+    first = rule.build(weights(), state_format="8bit")
+    elsewhere = rule.build([param.detach().to("meta") for param in train(first, 2)], state_format="8bit")
+    elsewhere.load_state_dict(first.state_dict())
+    assert {tensor.device.type for tensor in state_tensors(elsewhere)} == {"meta"}
+
+
+@each_rule
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))])
+def test_a_copy_continues_alike_and_shares_nothing(rule, duplicate):
+    optimizer = rule.build(weights(dtype=torch.bfloat16), state_format="8bit")
+    train(optimizer, 2)
+    other = duplicate(optimizer)
+    assert_equal(train(other, range(2, 4)), train(optimizer, range(2, 4)))
+    assert repr(other) == repr(optimizer)
+
+
+def test_loading_shares_no_memory_and_an_empty_state_loads():
+    first, second = ravine.AdamW(weights()), ravine.AdamW(weights())
+    second.load_state_dict(first.state_dict())
+    assert not second.state
+    train(first, 1)
+    second.load_state_dict(state_dict=first.state_dict())
+    assert not {t.data_ptr() for t in state_tensors(first)} & {t.data_ptr() for t in state_tensors(second)}
+
+
+@each_rule
+@pytest.mark.parametrize(("saved", "live"), [("fp32", "8bit"), ("8bit", "fp32"), ("4bit", "8bit")])
+def test_state_is_converted_to_the_live_format(rule, saved, live):
+    first, fresh = rule.build(weights(), state_format=saved), rule.build(weights(), state_format=live)
+    resumed = rule.build(copies(train(first, 4)), state_format=live)
+    resumed.load_state_dict(through_a_file(first.state_dict()))
+    fresh.init_state()
+    assert [t.dtype for t in state_tensors(resumed)] == [t.dtype for t in state_tensors(fresh)]
+    ours, theirs = (o._decoded_state(params_of(o)[0]) for o in (resumed, first))
+    assert ours.pop("step") == 4
+    for name, value in ours.items():
+        assert (value - theirs[name]).norm() <= 0.06 * theirs[name].norm()
+
+
+def test_a_group_keeps_its_own_format():
+    def build(params):
+        groups = [{"params": params[:1], "state_format": "fp32"}, {"params": params[1:]}]
+        return ravine.AdamW(groups, state_format="8bit")
+
+    first = build(weights())
+    resumed = build(copies(train(first, 3)))
+    resumed.load_state_dict(through_a_file(first.state_dict()))
+    embedding, other, *_ = train(resumed, range(3, 6))
+    assert_equal([embedding], train(ravine.AdamW(weights()), 6)[:1])
+    assert resumed.state[other]["exp_avg_codes"].dtype == torch.int8
+
+
+def test_load_hooks_see_the_state():
+    first, second, seen = ravine.Lion(weights()), ravine.Lion(weights()), []
+    train(first, 1)
+    second.register_load_state_dict_pre_hook(lambda _, saved: seen.append(len(saved["state"])))
+    second.register_load_state_dict_post_hook(lambda optimizer: seen.append(len(optimizer.state)))
+    second.load_state_dict(first.state_dict())
+    assert seen == [len(SHAPES)] * 2
+
+
+def saved_by(build, shapes=SHAPES):
+    optimizer = build(weights(shapes))
+    train(optimizer, 2)
+    return optimizer.state_dict()
+
+
+def from_the_future():
+    saved = saved_by(ravine.AdamW)
+    saved["param_groups"][0]["ravine_format"] = 2
+    return saved
+
+
+def lacking_a_moment():
+    saved = saved_by(ravine.AdamW)
+    del saved["state"][4]["exp_avg_sq"]
+    return saved
+
+
+@pytest.mark.parametrize("state_format", ["fp32", "8bit"])
+@pytest.mark.parametrize(
+    ("checkpoint", "message"),
+    [
+        (lambda: saved_by(ravine.Prodigy), "Prodigy.*AdamW"),
+        (lambda: saved_by(lambda params: torch.optim.SGD(params, momentum=0.9)), "AdamW"),
+        (lambda: saved_by(ravine.AdamW, (*SHAPES[:3], (2, 19, 17), ())), r"\(2, 19, 17\).*\(2, 17, 19\)"),
+        (lambda: saved_by(lambda p: ravine.AdamW(p, state_format="8bit"), ((96, 64), *SHAPES[1:])), "shape"),
+        (lambda: saved_by(ravine.AdamW, SHAPES[:2]), r"hold \[2\] parameters"),
+        (from_the_future, "format 2.*Upgrade"),
+        (lacking_a_moment, "exp_avg_sq"),
+        (lambda: torch.nn.Linear(2, 2).state_dict(), "param_groups"),
+    ],
+)
+def test_a_refused_checkpoint_leaves_the_optimizer_usable(checkpoint, message, state_format):
+    optimizer, twin = (RULES["AdamW"].build(weights(), state_format=state_format) for _ in range(2))
+    train(optimizer, 2)
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(checkpoint())
+    assert_equal(train(optimizer, range(2, 4)), train(twin, 4))
+
+
+def test_torchs_adamw_checkpoint_continues_as_in_torch():
+    theirs = torch.optim.AdamW(weights(), lr=3e-3, betas=(0.8, 0.95), weight_decay=0.1)
+    start = copies(train(theirs, 3))
+    ours = ravine.AdamW(copies(start))
+    ours.load_state_dict(through_a_file(theirs.state_dict()))
+    assert_follows(train(ours, range(3, 6)), train(theirs, range(3, 6)), start, 1e-5)

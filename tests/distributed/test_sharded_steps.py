@@ -1,0 +1,272 @@
+"""The number of ranks does not change the answer."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from sharded_model import (
+    SHARDINGS,
+    Model,
+    assert_as_unsharded,
+    assert_same_on_all_ranks,
+    assert_same_state,
+    assert_same_weights,
+    build,
+    distributed_like,
+    gathered,
+    give_gradients,
+    mesh,
+    narrow_storage,
+    train,
+    unsharded,
+    whole,
+    whole_state,
+)
+from table import RULES, STORAGES, assert_equal, assert_follows, gradient, params_of, weights
+from torch import nn
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import ravine
+
+
+def _equals_unsharded(rule, storage, how):
+    optimizer = train(build(rule, storage, how)[1])
+    assert_same_on_all_ranks(assert_as_unsharded(optimizer, rule, storage))
+    assert "llvm" in optimizer.active_backends()
+    state, expected = whole_state(optimizer), whole_state(unsharded(rule, storage))
+    if RULES[rule].takes_sums:  # the same keys, shapes and dtypes
+        torch.testing.assert_close(state, expected, rtol=0, atol=float("inf"))
+    else:
+        assert_same_state(state, expected)
+    if storage.endswith("bit"):
+        assert any(key.endswith("_codes") for key in state[0])
+    return optimizer.effective_lr()
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(("how", "count"), SHARDINGS)
+def test_twenty_steps_equal_the_unsharded_run(ranks, how, count, rule):
+    for storage in ("fp32", narrow_storage(rule, SHARDINGS.index((how, count)))):
+        step_sizes = ranks[count].run(_equals_unsharded, rule, storage, how)
+        assert step_sizes == step_sizes[:1] * count
+
+
+def _with_options(rule, how, options):
+    optimizer = train(build(rule, "fp32", how, **options)[1])
+    result = assert_as_unsharded(optimizer, rule, takes_sums=True, **options)
+    assert_same_on_all_ranks(result)
+    if "backend" not in options:
+        assert not torch.equal(result[0], params_of(unsharded(rule))[0])
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        ("AdamW", {"caution": True}),
+        ("Lion", {"caution": True, "max_grad_norm": 0.5}),
+        ("Lamb", {"max_grad_norm": 0.5, "caution": True}),
+        ("Muon", {"caution": True}),
+        ("SGD", {"max_grad_norm": 0.5}),
+        ("Prodigy", {"slice_p": 11}),
+        ("Adafactor", {"backend": "eager"}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("how", "count"), [("fsdp", 3), ("fsdp+tp", 4)])
+def test_options_that_look_at_whole_tensors_are_global(ranks, how, count, rule, options):
+    ranks[count].run(_with_options, rule, how, options)
+
+
+# Shapes, and their placements on a 2x2 mesh.
+_PLACED = [
+    ((2, 32, 64), [Shard(0), Shard(2)]),  # experts, each cut across its columns
+    ((3, 33, 64), [Shard(1), Replicate()]),
+    ((65, 96), [Shard(0), Shard(0)]),
+    ((35, 128), [Shard(1), Shard(0)]),
+    ((35, 128), [_StridedShard(1, split_factor=2), Shard(1)]),  # FSDP on the dimension of tensor parallel
+    ((64, 96), [Replicate(), _StridedShard(0, split_factor=2)]),  # two matrices packed into one
+    ((35, 128), [Shard(0), _StridedShard(1, split_factor=2)]),
+    ((15, 64, 1, 5), [Shard(0), Shard(1)]),  # blocks that span dimensions
+    ((64, 64), [Replicate(), Replicate()]),
+    ((3, 1), [Shard(0), Shard(1)]),
+    ((3,), [Shard(0), Shard(0)]),
+]
+
+
+def _any_placement(rule, storage, options):
+    dtype, formats = STORAGES[storage]
+    start, plain = (weights([shape for shape, _ in _PLACED], dtype) for _ in range(2))
+    params = [
+        nn.Parameter(distribute_tensor(weight.detach().clone(), mesh(2, 2), placements, src_data_rank=None))
+        for weight, (_, placements) in zip(start, _PLACED, strict=True)
+    ]
+    optimizer, twin = (train(RULES[rule].build(p, **formats, **options), range(4)) for p in (params, plain))
+    for each in zip(gathered(params), plain, start, strict=True):
+        assert_same_weights(*([tensor] for tensor in each), rule, storage)
+    tolerance = 1e-4 if RULES[rule].takes_sums else 0
+    torch.testing.assert_close(whole_state(optimizer), whole_state(twin), rtol=tolerance, atol=tolerance / 10)
+    # Whole state is cut to fit.
+    optimizer.load_state_dict(twin.state_dict())
+    assert_same_state(whole_state(optimizer), whole_state(twin))
+
+
+@pytest.mark.parametrize(
+    ("rule", "storage", "options"),
+    [
+        ("AdamW", "bf16-4bit", {}),
+        ("Muon", "bf16-8bit", {}),
+        ("Lamb", "fp32", {}),
+        ("Adafactor", "fp32", {}),
+        ("Prodigy", "fp32", {"slice_p": 11}),
+    ],
+    ids=str,
+)
+def test_shards_of_any_dimension_and_stride(ranks, rule, storage, options):
+    ranks[4].run(_any_placement, rule, storage, options)
+
+
+def _outlier_on_one_rank(rule):
+    (start,), (plain,) = weights([(4, 6)]), weights([(4, 6)])
+    param = nn.Parameter(distribute_tensor(start.detach().clone(), mesh(2), [Shard(0)]))
+    optimizers = [RULES[rule].build([each]) for each in (param, plain)]
+    usual = gradient((4, 6), 0)
+    spike = usual * torch.tensor([[1], [1], [1], [300]])
+    for steps, grad in ((502, usual), (1, spike), (3, -usual)):
+        param.grad, plain.grad = distributed_like(param, grad), grad
+        for optimizer in optimizers:
+            for _ in range(steps):
+                optimizer.step()
+    assert_follows(gathered([param]), [plain], [start], 1e-5)
+    torch.testing.assert_close(*map(whole_state, optimizers))
+    state = optimizers[0].state[param]
+    assert state["clipped_batches"] == 1 if rule == "ClipLion" else state["lr_scale"] < 1
+
+
+@pytest.mark.parametrize("rule", ["ClipLion", "AdaLRLion"])
+def test_an_outlier_in_one_shard_is_seen_by_all(ranks, rule):
+    ranks[2].run(_outlier_on_one_rank, rule)
+
+
+def _real_backward(how):
+    runs = [build("Lamb", how=each, max_grad_norm=0.1, eps=1e-4) for each in (how, None)]
+    for model, optimizer in runs:
+        for step in range(5):
+            model(gradient((8, 96), step)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    actual, expected = (gathered(model.parameters()) for model, _ in runs)
+    assert_follows(actual, expected, Model().parameters(), 1e-4)
+
+
+@pytest.mark.parametrize(("how", "count"), SHARDINGS[2:])
+def test_the_next_forward_pass_uses_the_new_weights(ranks, how, count):
+    ranks[count].run(_real_backward, how)
+
+
+def _partial_gradient():
+    (plain,) = weights([(7, 6)])
+    params = [
+        nn.Parameter(distribute_tensor(plain.detach().clone(), mesh(2), [placement]))
+        for placement in (Shard(0), Replicate())
+    ]
+    shares = [gradient((7, 6), rank) for rank in range(2)]
+    plain.grad = sum(shares)
+    for param in params:
+        param.grad = DTensor.from_local(shares[dist.get_rank()].clone(), mesh(2), [Partial()])
+    ravine.AdamW([*params, plain]).step()
+    assert_equal(gathered(params), [plain, plain])
+
+
+def test_a_gradient_that_is_a_partial_sum_is_completed(ranks):
+    ranks[2].run(_partial_gradient)
+
+
+def _replaced_memory():
+    model, optimizer = build("Lamb", how="fsdp")
+    train(optimizer, range(7))
+    if dist.get_rank() == 1:  # as FSDP does when a module is moved or loaded
+        model.no_blocks._local_tensor = model.no_blocks._local_tensor.clone()
+    version = model.no_blocks._version
+    assert_as_unsharded(train(optimizer, range(7, 20)), "Lamb")
+    assert model.no_blocks._version > version
+
+
+def test_one_rank_may_replace_its_local_tensor(ranks):
+    ranks[2].run(_replaced_memory)
+
+
+def _averaged_weights():
+    optimizers = [train(build("ScheduleFreeAdamW", how=how)[1], range(5)) for how in ("fsdp+tp", None)]
+    before = whole(params_of(optimizers[0])[0].detach()).clone()
+    for optimizer in optimizers:
+        optimizer.eval()
+    actual, expected = (gathered(params_of(optimizer)) for optimizer in optimizers)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-7)
+    assert not torch.allclose(actual[0], before)
+
+
+def test_schedule_free_evaluation_on_shards(ranks):
+    ranks[4].run(_averaged_weights)
+
+
+def _collectives_in_a_step(rule, options, placements, tensors):
+    world = mesh(2, 2)
+    params = [
+        nn.Parameter(distribute_tensor(weight.detach(), world, placements, src_data_rank=None))
+        for dtype in (torch.float32, torch.bfloat16)
+        for weight in weights([(8, 6), (5, 4)] * (tensors // 4), dtype)
+    ]
+    optimizer = RULES[rule].build([{"params": params[::2]}, {"params": params[1::2], "lr": 0.5}], **options)
+    give_gradients(params, 0)
+    optimizer.step()
+    groups = [dist.group.WORLD, *world.get_all_groups()]
+    before = [group._get_sequence_number_for_group() for group in groups]
+    optimizer.step()
+    return [group._get_sequence_number_for_group() - n for group, n in zip(groups, before, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "expected"),
+    [
+        ("AdamW", {}, 0),
+        ("AdamW", {"max_grad_norm": 1.0}, 1),
+        ("Lion", {"caution": True}, 1),
+        ("Lamb", {}, 1),
+        ("Lamb", {"max_grad_norm": 1.0}, 2),
+        ("Prodigy", {}, 1),
+        ("DAdaptAdam", {}, 1),
+        ("ClipLion", {}, 1),
+        ("Adafactor", {}, 3),
+        ("Muon", {}, 4),  # there and back, for each of the two dtypes
+    ],
+    ids=str,
+)
+def test_collectives_do_not_grow_with_the_tensors_and_spare_replicas(ranks, rule, options, expected):
+    for tensors in (4, 24):
+        counts = ranks[4].run(_collectives_in_a_step, rule, options, [Replicate(), Shard(0)], tensors)
+        assert counts == [[0, 0, expected]] * 4
+
+
+def test_a_sum_takes_one_collective_for_each_dimension_of_the_mesh_that_cuts(ranks):
+    assert ranks[4].run(_collectives_in_a_step, "Lamb", {}, [Shard(0), Shard(1)], 24) == [[0, 1, 1]] * 4
+
+
+def _muon_in_waves():
+    shapes = [(24, 16), (7, 40), (1, 8), (16, 16), (9, 3, 2, 2)] * 2
+    plain = weights(shapes)
+    params = [nn.Parameter(distribute_tensor(p.detach().clone(), mesh(3), [Shard(0)])) for p in plain]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ravine._engine.plan._TRANSFORMED_AT_ONCE", 100)
+        train(RULES["Muon"].build(plain), range(2))
+        optimizer = train(RULES["Muon"].build(params), range(1))
+        with torch.profiler.profile() as profile:
+            train(optimizer, [1])
+    assert_equal(gathered(params), plain)
+    products = sum(event.name == "aten::addmm" for event in profile.events())
+    return products // (2 * RULES["Muon"].options["ns_steps"])
+
+
+def test_muon_orthogonalises_each_matrix_on_one_rank(ranks):
+    matrices = ranks[3].run(_muon_in_waves)
+    assert sum(matrices) == 10
+    assert max(matrices) <= 4
