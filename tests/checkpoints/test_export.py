@@ -101,7 +101,8 @@ def test_an_export_is_a_copy_and_keeps_what_others_put_in_the_groups():
 
 
 @pytest.mark.parametrize(
-    ("rule", "oracle", "options"), [(ravine.Adam, torch.optim.Adam, ADAM), (ravine.Lion, lion_pytorch.Lion, LION)]
+    ("rule", "oracle", "options"),
+    [(ravine.Adam, torch.optim.Adam, ADAM), (ravine.Lion, lion_pytorch.Lion, LION)],
 )
 def test_composers_decay_is_converted(rule, oracle, options):
     ours = rule(weights(SHAPES), **options | {"weight_decay": 9e-4, "decay_scaling": "schedule"})
@@ -137,7 +138,13 @@ SCHEDULED = {"decay_scaling": "schedule", "weight_decay": 1e-4}
         (ravine.SGD, {"weight_decay": 0.1}, {}, "schedule", "joins the gradient"),
         (ravine.Prodigy, {}, {}, "schedule", "no decay_scaling"),
         (ravine.AdamW, {}, {}, "composer", "Unknown decay_scaling"),
-        (ravine.Lamb, {"variant": "deepspeed"}, {}, None, "(?s)timm.*outer_correction.*torch-optimizer.*bounds"),
+        (
+            ravine.Lamb,
+            {"variant": "deepspeed"},
+            {},
+            None,
+            "(?s)timm.*outer_correction.*torch-optimizer.*bounds",
+        ),
         (ravine.Lamb, {"adam_w_mode": False}, {}, None, "adam_w_mode=False"),
         (ravine.Adafactor, {"lr": 0.02}, {}, None, "peaks at 0.01"),
         (ravine.Prodigy, {}, {"lr": 0.5}, None, "one lr for all groups"),

@@ -25,7 +25,9 @@ def taken_over(case, theirs, **options):
 def test_training_goes_on_as_it_would_have(case):
     theirs = mid_run(case)
     ours = taken_over(case, theirs)
-    assert ours.param_groups[1].keys() - {"adamw_lr"} == case.build_ours(ours).param_groups[1].keys() - {"adamw_lr"}
+    assert ours.param_groups[1].keys() - {"adamw_lr"} == case.build_ours(ours).param_groups[1].keys() - {
+        "adamw_lr"
+    }
     assert_follows(*go_on(ours, theirs), case.tolerance, case.flips)
 
 
@@ -47,7 +49,9 @@ def test_state_arrives_in_this_optimizers_format(case, state_format, error):
     else:
         assert "exp_avg_codes" in narrow.state[matrix]
     for name, expected in exact._decoded_state(params_of(exact)[0]).items():
-        expected, actual = (torch.as_tensor(x).double() for x in (expected, narrow._decoded_state(matrix)[name]))
+        expected, actual = (
+            torch.as_tensor(x).double() for x in (expected, narrow._decoded_state(matrix)[name])
+        )
         assert (actual - expected).norm() <= error * expected.norm(), name
 
 
@@ -190,7 +194,9 @@ def test_apex(use_nvlamb):
     theirs = mid_run(case)
     saved = theirs.state_dict()
     keys = (*ADAM, "bias_correction", "grad_averaging", "max_grad_norm", "params")
-    saved["param_groups"] = [{key: group[key] for key in keys} | {"step": 6} for group in saved["param_groups"]]
+    saved["param_groups"] = [
+        {key: group[key] for key in keys} | {"step": 6} for group in saved["param_groups"]
+    ]
     ours = case.build_ours(theirs, **({"variant": "nvidia", "always_adapt": True} if use_nvlamb else {}))
     with warnings.catch_warnings(record=True, action="always") as caught:
         ours.load_state_dict(saved)

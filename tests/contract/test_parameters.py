@@ -34,7 +34,11 @@ def test_a_tensor_without_a_gradient_is_left_alone(rule):
     for step, chosen in enumerate(SUBSETS):
         before = [param.clone() for param in params]
         step_some(optimizer, step, chosen)
-        assert all(torch.equal(p, old) for i, (p, old) in enumerate(zip(params, before, strict=True)) if i not in chosen)
+        assert all(
+            torch.equal(p, old)
+            for i, (p, old) in enumerate(zip(params, before, strict=True))
+            if i not in chosen
+        )
     assert [optimizer.state[param]["step"] for param in params] == [5, 6, 4, 3, 2]
 
 
@@ -82,7 +86,9 @@ def test_empty_tensors_and_groups_do_not_disturb_their_neighbours(rule, backend)
                 param.grad = gradient(param.shape, step, index)
             optimizer.step()
     assert_follows(padded, plain, weights(shapes), 1e-6)
-    assert all(v.isfinite().all() for own in optimizer.state.values() for v in own.values() if torch.is_tensor(v))
+    assert all(
+        v.isfinite().all() for own in optimizer.state.values() for v in own.values() if torch.is_tensor(v)
+    )
 
 
 @each_rule

@@ -144,7 +144,11 @@ def test_without_a_compiler_a_home_triton_or_llvmlite(tmp_path):
     bare = {"PATH": "", "HOME": os.devnull, "XDG_CACHE_HOME": os.devnull, "OMP_NUM_THREADS": "1"}
     fused, fallen_back = (
         subprocess.run(
-            [sys.executable, "-c", EVERY_NAME, *blocked], env=bare, cwd=tmp_path, capture_output=True, text=True
+            [sys.executable, "-c", EVERY_NAME, *blocked],
+            env=bare,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
         )
         for blocked in (["triton"], ["triton", "llvmlite"])
     )

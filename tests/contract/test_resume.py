@@ -54,7 +54,9 @@ def test_groups_are_plain_and_name_the_rule_and_format(rule):
     train(optimizer, 2)
     (group,) = optimizer.state_dict()["param_groups"]
     assert (group["ravine_rule"], group["ravine_format"]) == (rule.cls.__name__, 1)
-    values = [item for value in group.values() for item in (value if type(value) in (tuple, list) else [value])]
+    values = [
+        item for value in group.values() for item in (value if type(value) in (tuple, list) else [value])
+    ]
     assert {type(value) for value in values} <= {int, float, bool, str, type(None)}
 
 
@@ -67,7 +69,9 @@ def test_state_follows_the_parameters_device(rule):
 
 
 @each_rule
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))]
+)
 def test_a_copy_continues_alike_and_shares_nothing(rule, duplicate):
     optimizer = rule.build(weights(dtype=torch.bfloat16), state_format="8bit")
     train(optimizer, 2)

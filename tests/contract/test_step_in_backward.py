@@ -40,7 +40,9 @@ def loop(model, optimizer, steps, accumulation=1, after_backward=lambda: None):
 )
 def test_weights_equal_the_plain_loops_and_no_gradient_is_left(name, dtype, state_format, accumulation):
     model, twin = tied_model(dtype), tied_model(dtype)
-    optimizer, plain = (RULES[name].build(own.parameters(), state_format=state_format) for own in (model, twin))
+    optimizer, plain = (
+        RULES[name].build(own.parameters(), state_format=state_format) for own in (model, twin)
+    )
     optimizer.step_in_backward(accumulation)
 
     def none_left():

@@ -55,7 +55,9 @@ def observed(doctor):
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    processes = [subprocess.Popen([sys.executable, __file__, str(rank), folder], env=environment) for rank in (0, 1)]
+    processes = [
+        subprocess.Popen([sys.executable, __file__, str(rank), folder], env=environment) for rank in (0, 1)
+    ]
     try:
         assert [process.wait(300) for process in processes] == [0, 0]
     finally:
@@ -98,4 +100,6 @@ if __name__ == "__main__":
     )
     doctors = {layout: examine(layout) for layout in LAYOUTS}
     dist.destroy_process_group()  # A report must need no other rank.
-    torch.save({layout: observed(doctor) for layout, doctor in doctors.items() if doctor}, f"{folder}/{rank}.pt")
+    torch.save(
+        {layout: observed(doctor) for layout, doctor in doctors.items() if doctor}, f"{folder}/{rank}.pt"
+    )

@@ -16,7 +16,11 @@ from torch import nn
 
 import ravine
 
-NAMES = ['<img src=x onerror="alert(1)">', "</code></table><script>alert(1)</script>", "[bold]$x^2$[/] & é:smile:"]
+NAMES = [
+    '<img src=x onerror="alert(1)">',
+    "</code></table><script>alert(1)</script>",
+    "[bold]$x^2$[/] & é:smile:",
+]
 WIDTHS = (1200, 360)
 # The page allows no script of its own, so it is measured from a page around it.
 FRAMES = """<!doctype html><body>{frames}<script>
@@ -62,7 +66,9 @@ def rendered(report, tmp_path_factory):
     if hasattr(os, "geteuid") and os.geteuid() == 0:
         flags += " no-sandbox"
     command = [chromium, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={folder / 'profile'}"]
-    dom = subprocess.run([*command, (folder / "frames.html").as_uri()], capture_output=True, check=True, timeout=120)
+    dom = subprocess.run(
+        [*command, (folder / "frames.html").as_uri()], capture_output=True, check=True, timeout=120
+    )
     return json.loads(html.unescape(re.search("<body>(.*)</body>", dom.stdout.decode(), re.DOTALL)[1]))
 
 

@@ -51,7 +51,9 @@ def guarded_run(rule, shapes, dtype, layouts=("contiguous", "contiguous"), **opt
     optimizer = rule.build(params, **options)
     optimizer.init_state()
     for state in optimizer.state.values():
-        state |= {k: guarded(v, buffers) for k, v in state.items() if torch.is_tensor(v) and v.is_contiguous()}
+        state |= {
+            k: guarded(v, buffers) for k, v in state.items() if torch.is_tensor(v) and v.is_contiguous()
+        }
     for step in range(3):
         for index, param in enumerate(params):
             param.grad = guarded(gradient(param.shape, step, index).to(dtype), buffers, layouts[1])
@@ -86,7 +88,9 @@ LAYOUTS = st.sampled_from(["contiguous", "contiguous", "transposed", "spaced"])
 @each_rule
 @settings(max_examples=12)
 @given(
-    shapes=st.lists(st.lists(SIZES, max_size=3).map(tuple).filter(lambda s: math.prod(s) < 1e5), min_size=1, max_size=3),
+    shapes=st.lists(
+        st.lists(SIZES, max_size=3).map(tuple).filter(lambda s: math.prod(s) < 1e5), min_size=1, max_size=3
+    ),
     layouts=st.tuples(LAYOUTS, LAYOUTS),
     storage=st.sampled_from(["fp32", "bf16-8bit"]),
 )
@@ -122,7 +126,8 @@ def test_channels_last_weights_stay_fused():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
 @pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx2,+f16c"), ("x86-64", "")])
 @pytest.mark.parametrize(
-    ("name", "storage"), [("AdamW", "bf16-4bit"), ("Lion", "bf16-8bit"), ("Adafactor", "fp32"), ("Lamb", "fp32")]
+    ("name", "storage"),
+    [("AdamW", "bf16-4bit"), ("Lion", "bf16-8bit"), ("Adafactor", "fp32"), ("Lamb", "fp32")],
 )
 def test_kernels_for_plainer_processors(cpu, features, name, storage, monkeypatch):
     if features and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
@@ -130,7 +135,9 @@ def test_kernels_for_plainer_processors(cpu, features, name, storage, monkeypatc
     (dtype, options), shapes = STORAGES[storage], [(64, 96), (96, 48), (37,)]
     plain = guarded_run(RULES[name], shapes, dtype, backend="eager", **options)
     monkeypatch.setattr(select, "_load", lambda _, backend=LlvmBackend(cpu, features): backend)
-    assert_same(RULES[name], guarded_run(RULES[name], shapes, dtype, backend="llvm", **options), plain, shapes, dtype)
+    assert_same(
+        RULES[name], guarded_run(RULES[name], shapes, dtype, backend="llvm", **options), plain, shapes, dtype
+    )
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
@@ -178,6 +185,8 @@ def test_a_step_makes_no_temporary_of_the_weights_size(name, backend):
     optimizer = RULES[name].build([param], state_format="8bit", max_grad_norm=1.0, backend=backend)
     optimizer.init_state()
     param.grad = torch.ones_like(param)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
         optimizer.step()
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= param.nbytes / 16

@@ -48,7 +48,9 @@ def test_representable_weights_pass_through(backend, dtype, rounding):
     values = every_value(dtype)
     param = nn.Parameter(values[~values.isinf()])  # Decay, even of 0, turns Inf into NaN.
     optimizer = ravine.SGD([param], weight_rounding=rounding, backend=backend)
-    torch.testing.assert_close(steps_with(optimizer, 0.0, 2), values[~values.isinf()].double(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        steps_with(optimizer, 0.0, 2), values[~values.isinf()].double(), rtol=0, atol=0, equal_nan=True
+    )
 
 
 @each_backend
@@ -58,7 +60,9 @@ def test_rounding_to_nearest_is_torchs(backend, dtype):
     values = values[values.isfinite()]
     shifts = torch.tensor([0, 2**-8, 2**-11, 3e-4, 3e-3]).repeat(len(values))[: len(values)]
     exotic_nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001]).int().view(torch.float32)
-    targets = torch.cat([values * (1 + shifts), values / 7, exotic_nans, torch.tensor([math.inf, -1e38, 7e4])])
+    targets = torch.cat(
+        [values * (1 + shifts), values / 7, exotic_nans, torch.tensor([math.inf, -1e38, 7e4])]
+    )
     param = nn.Parameter(torch.zeros(len(targets), dtype=dtype))
     param.grad_dtype = torch.float32
     param.grad = -targets
@@ -109,7 +113,9 @@ def test_compensated_weights_follow_fp32_ten_times_as_closely(dtype):
     start = weights([(64, 128)], dtype)[0].detach()
 
     def result(dtype, **options):
-        optimizer = ravine.AdamW([nn.Parameter(start.to(dtype, copy=True))], lr=1e-6, state_format="fp32", **options)
+        optimizer = ravine.AdamW(
+            [nn.Parameter(start.to(dtype, copy=True))], lr=1e-6, state_format="fp32", **options
+        )
         (param,) = params_of(optimizer)
         for step in range(1000):
             param.grad = gradient(param.shape, step % 50).to(start.dtype).to(dtype)
@@ -160,7 +166,10 @@ def test_rare_rows_beside_hot_ones(cls, state_format, transposed):
         param = nn.Parameter(torch.zeros((64, 512) if transposed else (512, 64)))
         rows = param.detach().T if transposed else param.detach()
         options = {"d0": 1e-3, "d_coef": 1e-9} if cls is ravine.Prodigy else {}
-        optimizer, largest = cls([param], weight_decay=0, state_format=state_format, **options), torch.zeros(512)
+        optimizer, largest = (
+            cls([param], weight_decay=0, state_format=state_format, **options),
+            torch.zeros(512),
+        )
         for step in range(300):
             grad, before = torch.zeros(512, 64), rows.clone()
             grad[::4] = 1 + gradient((128, 64), step % 20)

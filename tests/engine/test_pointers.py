@@ -34,7 +34,9 @@ def test_a_model_cast_between_steps_takes_its_state_along():
     param.data, param.grad = param.data.bfloat16(), torch.zeros_like(param)
     param.grad = torch.zeros_like(param)
     optimizer.step()
-    torch.testing.assert_close(optimizer.state[param]["exp_avg"], (0.9 * before).bfloat16(), rtol=0.02, atol=0)
+    torch.testing.assert_close(
+        optimizer.state[param]["exp_avg"], (0.9 * before).bfloat16(), rtol=0.02, atol=0
+    )
 
 
 def test_a_format_changed_between_steps_converts_the_state():

@@ -53,7 +53,9 @@ CASES = {
     ),
     "lamb paper": Case("Lamb", "timm.lamb.Lamb", LAMB, {}, {"max_grad_norm": None, "always_adapt": True}),
     "lamb nvidia": Case("Lamb", "timm.lamb.Lamb", LAMB, {"variant": "nvidia"}),
-    "lamb nvidia without decay": Case("Lamb", "timm.lamb.Lamb", LAMB | {"weight_decay": 0}, {"variant": "nvidia"}),
+    "lamb nvidia without decay": Case(
+        "Lamb", "timm.lamb.Lamb", LAMB | {"weight_decay": 0}, {"variant": "nvidia"}
+    ),
     "lamb timm's options": Case(
         "Lamb",
         "timm.lamb.Lamb",
@@ -148,11 +150,21 @@ def test_ademamix(backend, warmups):
 @each_backend
 @pytest.mark.parametrize(
     "options",
-    [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_coefficients": (3.0, -4.0, 1.8), "eps": 1e-5}],
+    [
+        {},
+        {
+            "nesterov": False,
+            "adjust_lr_fn": "match_rms_adamw",
+            "ns_coefficients": (3.0, -4.0, 1.8),
+            "eps": 1e-5,
+        },
+    ],
 )
 def test_muon(backend, options):
     """torch multiplies in bf16, and on a CPU ravine does so in fp32."""
-    ours, theirs = both(Case("Muon", "torch.optim.Muon", table("Muon", **options)), torch.float32, backend, SHAPES[:2])
+    ours, theirs = both(
+        Case("Muon", "torch.optim.Muon", table("Muon", **options)), torch.float32, backend, SHAPES[:2]
+    )
     assert_follows(params_of(ours), params_of(theirs), weights(SHAPES[:2]), 0.02)
 
 

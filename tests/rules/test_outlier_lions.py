@@ -66,7 +66,9 @@ def test_adalr_lion(backend, timeout):
         scales.add(scale := max(0.05, 0.9 ** len(records)))
         lion.param_groups[0]["lr"] = LR * scale
         lion.step()
-    param, state = run(AdaLRLion, backend, outlier_threshold=8, timeout=timeout, lr_penalty=0.9, min_scale=0.05)
+    param, state = run(
+        AdaLRLion, backend, outlier_threshold=8, timeout=timeout, lr_penalty=0.9, min_scale=0.05
+    )
     assert {1, 0.9, 0.05} < scales
     assert state["lr_scale"].item() == pytest.approx(scale, rel=1e-5)
     assert_follows([param], [expected], weights([SHAPE]), 1e-4)

@@ -107,7 +107,10 @@ def test_a_small_lr_is_warned_about_and_kept(cls):
 def test_dadapt_logs_d(caplog):
     with caplog.at_level(logging.INFO, "ravine"):
         train(ravine.DAdaptLion(weights(), log_every=2), 4)
-    assert [message.split(":")[0] for message in caplog.messages] == ["DAdaptLion step 1", "DAdaptLion step 3"]
+    assert [message.split(":")[0] for message in caplog.messages] == [
+        "DAdaptLion step 1",
+        "DAdaptLion step 3",
+    ]
 
 
 def test_adafactor_relative_steps_follow_a_scheduler():
@@ -146,7 +149,9 @@ def test_options_that_do_not_go_together(cls, options, message):
 
 
 def test_muon_sends_all_but_hidden_matrices_to_adamw():
-    model = nn.Sequential(nn.Embedding(9, 4), nn.Conv2d(4, 8, 3), nn.LayerNorm((2, 8)), nn.Linear(8, 8), nn.Linear(8, 9))
+    model = nn.Sequential(
+        nn.Embedding(9, 4), nn.Conv2d(4, 8, 3), nn.LayerNorm((2, 8)), nn.Linear(8, 8), nn.Linear(8, 9)
+    )
     model.pos_embed = nn.Parameter(torch.zeros(1, 5, 4))
     muon, adamw = ravine.Muon(model, lr=0.02, adamw_lr=1e-3).param_groups
     assert (muon["param_names"], muon["lr"]) == (["1.weight", "3.weight"], 0.02)

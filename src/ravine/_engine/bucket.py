@@ -166,7 +166,8 @@ class BucketStep:
 
 
 def _call_with(function: Callable[..., Tensor], options: Mapping[str, Any], tensor: Tensor) -> Tensor:
-    return function(tensor, options)
+    with torch.autocast(tensor.device.type, enabled=False):  # The caller's precision is not the rule's.
+        return function(tensor, options)
 
 
 def _host_value(

@@ -1,10 +1,11 @@
 """The base class: PyTorch's optimizer contract around the engine."""
 
+import contextlib
 import functools
 import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, overload
 
 import torch
@@ -90,7 +91,7 @@ class RuleOptimizer(MonitorMetrics):
         )
         self._places: dict[int, tuple[int, int, int]] = {}
         self._early_reports: Reports = defaultdict(list)
-        self._is_torn = False
+        self._is_torn = self._is_under_way = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -158,15 +159,22 @@ class RuleOptimizer(MonitorMetrics):
             def changes() -> Sequence[Group]:
                 return self._combine(values, totals(plan.reports(), self._early_reports))
 
-            with interrupts_deferred():
-                was_torn, self._is_torn = self._is_torn, True
+            with self._writing():
                 plan.run(steps, values, functools.cache(lambda: list(map(dict.__or__, values, changes()))))
                 for group, change in zip(groups, changes(), strict=True):
                     group.update(change)
                 self._early_reports.clear()
-                self._is_torn = was_torn
+                self._is_under_way = False
         if self._backward:
             self._backward.begin_step(self)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """If the block does not reach its end, checkpoints say so until another is loaded."""
+        with interrupts_deferred():
+            was_torn, self._is_torn = self._is_torn, True
+            yield
+            self._is_torn = was_torn
 
     def _check_step(self, groups: Sequence[Group]) -> None:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -207,7 +215,8 @@ class RuleOptimizer(MonitorMetrics):
             plan, steps = self._planner.prepare(
                 Batch([p], [p.grad], (1,), (settings.traits,), number), self.state
             )
-            with interrupts_deferred():
+            with self._writing():
+                self._is_under_way = True
                 # The other parameters' sums are not in yet, so values that depend on them stay as they are.
                 plan.run(steps, values, lambda: [values[0] | self._combine(values, totals())[0]])
                 for name, sums in plan.reports().items():
@@ -276,6 +285,13 @@ class RuleOptimizer(MonitorMetrics):
             warnings.warn(
                 "A step was interrupted, so some weights and state have taken it and others have not. "
                 "Prefer an earlier checkpoint to this one.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        elif self._is_under_way:
+            warnings.warn(
+                "Parameters have stepped one by one, and step() has not ended that step, so others may "
+                "not have. Take the checkpoint after step().",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -48,7 +48,9 @@ def chart(
         axes.plot(middles, middle, color=INK, linewidth=1.1, marker="." if len(values) < 10 else "")
         if values.min() > 0 and values.max() > (10 if always_log else 30) * values.min():
             axes.set_yscale("log")
-            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if values.max() < 200 * values.min() else (1,)))
+            axes.yaxis.set_major_locator(
+                LogLocator(subs=(1, 2, 5) if values.max() < 200 * values.min() else (1,))
+            )
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(NullFormatter())
         elif always_log:

@@ -151,7 +151,9 @@ class _Path(NamedTuple):
         return [f"v{number} = {expression(step)}"]
 
     def _instructions(self, level: int, phase: int) -> Iterator[str]:
-        for number, (step, own) in enumerate(zip(self.kernel.instructions, _levels(self.kernel), strict=True)):
+        for number, (step, own) in enumerate(
+            zip(self.kernel.instructions, _levels(self.kernel), strict=True)
+        ):
             if (own, _PHASES.get(step.op, _WORK)) == (level, phase):
                 yield from self._instruction(number, step)
 
@@ -181,7 +183,9 @@ class _Path(NamedTuple):
         yield from self._instructions(_BY_ELEMENT, _WRITE)
 
     def _along_rows(self) -> Iterator[str]:
-        along = _loop("across", f"width // {self.unit}", self.columns // self.unit, self._columns(), self._patch())
+        along = _loop(
+            "across", f"width // {self.unit}", self.columns // self.unit, self._columns(), self._patch()
+        )
         return _loop("down", "height", self.rows, self._rows(), along)
 
     def _down_columns(self) -> Iterator[str]:
@@ -202,7 +206,9 @@ class _Path(NamedTuple):
             pointer = _pointer(self.kernel, index, f"a{index} >> 4 << 4" if index in vectors else f"a{index}")
             yield f"p{index} = " + (f"tl.multiple_of({pointer}, 16)" if index in vectors else pointer)
         yield from self._zeros(Access.TENSOR)
-        yield from self._along_rows() if self.rows == 1 and not has_rows(self.kernel) else self._down_columns()
+        yield from (
+            self._along_rows() if self.rows == 1 and not has_rows(self.kernel) else self._down_columns()
+        )
         for index in self._summed(Access.TENSOR):
             yield f"tl.store(p{index} + number, {_added(f'sum{index}', 0, 0, 0)})"
 
