@@ -33,7 +33,7 @@ class Stopwatch:
 
 
 def measure(task):
-    """The time in the Doctor's hooks and in `record`, and the time of all the rest, from the first step on."""
+    """The time in the Doctor's hooks and in `record`, and that of all the rest, from the first step on."""
     torch.manual_seed(0)
     model = task.build_model()
     optimizer = ravine.AdamW([param for param in model.parameters() if param.requires_grad], lr=1e-3)

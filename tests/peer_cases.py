@@ -27,7 +27,8 @@ class Case(NamedTuple):
     theirs: Callable
     options: dict
     ours: Callable
-    unsaved: dict = {}  # noqa: RUF012. What ravine's constructor must be told, since no checkpoint holds it.
+    # What ravine's constructor must be told, since no checkpoint holds it.
+    unsaved: dict = {}  # noqa: RUF012
     shapes: tuple = SHAPES
     tolerance: float = 1e-4
     flips: float = 0.0

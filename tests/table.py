@@ -71,6 +71,20 @@ each_backend = pytest.mark.parametrize("backend", BACKENDS)
 each_storage = pytest.mark.parametrize(("dtype", "storage"), STORAGES.values(), ids=STORAGES)
 
 
+def each_pairing(usual):
+    """Every rule in every storage, for slow tests. Each rule has `usual` of them; the rest are exhaustive."""
+    cases = [
+        pytest.param(
+            name,
+            storage,
+            marks=() if (column - row) % len(STORAGES) in (0, 3)[:usual] else pytest.mark.exhaustive,
+        )
+        for row, name in enumerate(RULES)
+        for column, storage in enumerate(STORAGES)
+    ]
+    return pytest.mark.parametrize(("name", "storage"), cases)
+
+
 def weights(shapes=SHAPES, dtype=torch.float32, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return [torch.nn.Parameter((0.1 * torch.randn(s, generator=generator)).to(dtype)) for s in shapes]

@@ -40,6 +40,7 @@ OTHER_VALUES = {
 SPECIAL = {
     ("Adafactor", "eps"): {"eps": (1e-2, 1.0)},
     ("Adafactor", "warmup_init"): {"warmup_init": True, "relative_step": True},
+    ("DAdaptLion", "max_grad_norm"): {"max_grad_norm": 0.1, "d0": 1.0},
     ("Muon", "eps"): {"eps": 100.0},
     ("SGD", "nesterov"): {"nesterov": True, "dampening": 0},
     ("Lamb", "always_adapt"): {"always_adapt": False, "weight_decay": 0},
@@ -47,8 +48,8 @@ SPECIAL = {
     ("Lamb", "adam_w_mode"): {"adam_w_mode": False},
     ("Prodigy", "safeguard_warmup"): {"safeguard_warmup": True},
 }
-# These act from step 501 on: see tests/rules/test_outlier_lions.py.
-LATE = {"outlier_threshold", "timeout", "lr_penalty", "min_scale"}
+# These act only after hundreds of steps, and have tests of their own.
+LATE = {"outlier_threshold", "timeout", "lr_penalty", "min_scale", "relative_step"}
 
 
 def options_of(rule):
@@ -83,6 +84,16 @@ def test_every_option_has_an_effect(name):
         options = changed(name, option)
         others = {key: value for key, value in options.items() if key != option}
         assert not torch.equal(outcome(name, options, dtype), outcome(name, others, dtype)), option
+
+
+@pytest.mark.parametrize(("relative_step", "expected"), [(False, 0.1), (True, 0.05)])
+def test_the_relative_step_falls_after_ten_thousand_steps(relative_step, expected):
+    param = torch.nn.Parameter(torch.zeros(3))
+    optimizer = ravine.Adafactor([param], lr=0.1, relative_step=relative_step, scale_parameter=False)
+    optimizer.init_state()
+    optimizer.state[param]["step"], param.grad = 39_999, torch.ones(3)
+    optimizer.step()
+    assert param.tolist() == pytest.approx([-expected] * 3)
 
 
 @each_rule

@@ -40,7 +40,6 @@ class Ranks:
         environment = {
             "PYTHONPATH": os.pathsep.join(sys.path),
             "OMP_NUM_THREADS": "1",
-            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         }
         with mock.patch.dict(os.environ, environment):
             for rank in range(self.count):

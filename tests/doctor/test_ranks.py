@@ -1,6 +1,5 @@
 """Two real processes over gloo: FSDP2, a replicated mesh and DDP give what one process gives."""
 
-import os
 import subprocess
 import sys
 from datetime import timedelta
@@ -19,7 +18,7 @@ LAYOUTS = ("fsdp2", "replicated", "ddp")
 
 
 def examine(layout=None):
-    """Each rank takes half of every batch. Of the last layers, one shards unevenly and one leaves a shard empty."""
+    """Each rank takes half of every batch. One layer shards unevenly, and one leaves a shard empty."""
     model = nn.Sequential(network(), nn.Linear(4, 601), nn.Linear(601, 64), nn.Linear(64, 1))
     runner, half = model, slice(None) if layout is None else slice(dist.get_rank(), None, 2)
     if layout == "ddp":
@@ -54,10 +53,7 @@ def observed(doctor):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    processes = [
-        subprocess.Popen([sys.executable, __file__, str(rank), folder], env=environment) for rank in (0, 1)
-    ]
+    processes = [subprocess.Popen([sys.executable, __file__, str(rank), folder]) for rank in (0, 1)]
     try:
         assert [process.wait(300) for process in processes] == [0, 0]
     finally:

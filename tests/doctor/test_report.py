@@ -34,7 +34,8 @@ const measure = ({{contentDocument: page}}) => ({{
   fetched: page.defaultView.performance.getEntriesByType("resource").length,
   overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
 }});
-onload = () => document.body.textContent = JSON.stringify([...document.querySelectorAll("iframe")].map(measure));
+onload = () =>
+  document.body.textContent = JSON.stringify([...document.querySelectorAll("iframe")].map(measure));
 </script>"""
 
 

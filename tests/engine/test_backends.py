@@ -5,17 +5,16 @@ import platform
 
 import pytest
 import torch
+from guards import assert_same, guarded_run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from table import (
     RULES,
     STORAGES,
     assert_equal,
-    assert_follows,
     each_backend,
     each_rule,
     each_storage,
-    gradient,
     params_of,
     train,
     weights,
@@ -27,50 +26,6 @@ from ravine._backends.llvm import threads as thread_runner
 from ravine._backends.llvm.backend import LlvmBackend
 from ravine._backends.tiles import Tile, cut
 from ravine._expressions.kernel import Access, Grid
-
-GUARD, PADDING = 77, 67
-
-
-def guarded(tensor, buffers, layout="contiguous"):
-    """A copy that lies, unaligned, inside a buffer of guard cells."""
-    spacing = 2 if layout == "spaced" else 1
-    buffer = torch.full((spacing * tensor.numel() + 2 * PADDING,), GUARD, dtype=tensor.dtype)
-    inner = buffer[PADDING : len(buffer) - PADDING : spacing]
-    if layout == "transposed":
-        view = inner.view(tensor.shape[::-1]).permute(list(range(tensor.ndim))[::-1])
-    else:
-        view = inner.view(tensor.shape)
-    buffers.append((buffer, inner))
-    return view.copy_(tensor.detach())
-
-
-def guarded_run(rule, shapes, dtype, layouts=("contiguous", "contiguous"), **options):
-    buffers = []
-    params = [torch.nn.Parameter(guarded(w, buffers, layouts[0])) for w in weights(shapes, dtype)]
-    pointers = [param.data_ptr() for param in params]
-    optimizer = rule.build(params, **options)
-    optimizer.init_state()
-    for state in optimizer.state.values():
-        state |= {
-            k: guarded(v, buffers) for k, v in state.items() if torch.is_tensor(v) and v.is_contiguous()
-        }
-    for step in range(3):
-        for index, param in enumerate(params):
-            param.grad = guarded(gradient(param.shape, step, index).to(dtype), buffers, layouts[1])
-        optimizer.step()
-    assert [param.data_ptr() for param in params] == pointers
-    result = [param.detach().clone() for param in params]
-    for buffer, inner in buffers:
-        inner.fill_(GUARD)
-        assert (buffer == GUARD).all()
-    return result
-
-
-def assert_same(rule, actual, expected, shapes, dtype):
-    if not rule.takes_sums or not sum(map(math.prod, shapes)):
-        assert_equal(actual, expected)
-    elif not all(map(torch.equal, actual, expected)):
-        assert_follows(actual, expected, weights(shapes, dtype), 1e-4, flips=5e-3)
 
 
 @each_rule
@@ -134,7 +89,8 @@ def test_kernels_for_plainer_processors(cpu, features, name, storage, monkeypatc
         pytest.skip("needs AVX2")
     (dtype, options), shapes = STORAGES[storage], [(64, 96), (96, 48), (37,)]
     plain = guarded_run(RULES[name], shapes, dtype, backend="eager", **options)
-    monkeypatch.setattr(select, "_load", lambda _, backend=LlvmBackend(cpu, features): backend)
+    backend = LlvmBackend(cpu, features)
+    monkeypatch.setattr(select, "_load", lambda _: backend)
     assert_same(
         RULES[name], guarded_run(RULES[name], shapes, dtype, backend="llvm", **options), plain, shapes, dtype
     )
@@ -163,7 +119,7 @@ def test_results_do_not_depend_on_threads(rule, threads, monkeypatch):
 
 @pytest.mark.parametrize("size", [2**31 + 300, 2**32 + 1])
 def test_tiles_cover_huge_tensors_once(size):
-    tiles = cut([Grid(1, 1, size)], LlvmBackend.tile_size, {Access.TENSOR}).tiles
+    tiles = cut([Grid(1, 1, size)], LlvmBackend.tile_size, LlvmBackend.tile_size, {Access.TENSOR}).tiles
     ends = tiles[:, Tile.FIRST_COLUMN] + tiles[:, Tile.COLUMNS]
     assert (tiles[0, Tile.FIRST_COLUMN], ends[-1]) == (0, size)
     assert (ends[:-1] == tiles[1:, Tile.FIRST_COLUMN]).all()

@@ -31,7 +31,7 @@ def test_a_model_cast_between_steps_takes_its_state_along():
     optimizer = ravine.AdamW(weights())
     (param, *_) = train(optimizer, 2)
     before = optimizer.state[param]["exp_avg"]
-    param.data, param.grad = param.data.bfloat16(), torch.zeros_like(param)
+    param.data = param.data.bfloat16()
     param.grad = torch.zeros_like(param)
     optimizer.step()
     torch.testing.assert_close(

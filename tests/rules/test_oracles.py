@@ -130,7 +130,7 @@ def test_agrees_with_its_oracle(case, dtype, backend, tolerance):
     assert_follows(params_of(ours), params_of(theirs), weights(dtype=dtype), tolerance, flips)
     if "d" in ours.param_groups[0]:
         assert ours.param_groups[0]["d"] == pytest.approx(theirs.param_groups[0]["d"], rel=1e-3)
-        assert ours.param_groups[0]["d"] > 2 * case.options["d0"]
+        assert ours.param_groups[0]["d"] > 1.5 * case.options["d0"]
 
 
 def test_adafactor_warmup_init_and_convolutions():

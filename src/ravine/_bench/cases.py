@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ravine import _rules as rules
+from ravine._bench.shapes import IN_A_LOOP
 
 
 class Case(NamedTuple):
@@ -51,6 +52,12 @@ CASES = {
     "lion-4bit": Case(partial(rules.Lion, state_format="4bit"), 6 + _4BIT, (), _BF16),
     "adamw-lora": Case(rules.AdamW, 28, _ADAMW[:1], shapes="lora"),
     "lamb-lora": Case(rules.Lamb, 40, _LAMB, shapes="lora"),
+    "adamw-10x-tensors": Case(rules.AdamW, 28, shapes="lora, 10x tensors"),
+    "lamb-10x-tensors": Case(rules.Lamb, 40, shapes="lora, 10x tensors"),
+    "adamw-10x-weights": Case(rules.AdamW, 28, shapes="lora, 10x weights"),
+    "lamb-10x-weights": Case(rules.Lamb, 40, shapes="lora, 10x weights"),
+    "adamw-in-a-loop": Case(rules.AdamW, 28, shapes=IN_A_LOOP),
+    "lion-in-a-loop": Case(rules.Lion, 20, _LION, shapes=IN_A_LOOP),
     "adamw-host": Case(rules.AdamW, 28, shapes="host"),
     "lamb-host": Case(rules.Lamb, 40, shapes="host"),
     "lion-eager": Case(partial(rules.Lion, backend="eager"), 20, _LION),

@@ -9,8 +9,9 @@ import torch
 
 from ravine._bench.cases import CASES
 from ravine._bench.peers import BASELINE, PEERS
-from ravine._bench.shapes import SHAPES
+from ravine._bench.shapes import SHAPES, workload
 from ravine._bench.timing import Stream, interleaved
+from ravine._demo.comparison import state_bytes
 
 _STREAMED_ELEMENTS = 1 << 27
 
@@ -43,36 +44,28 @@ class Bench:
         self._stream = Stream(
             device, min(2 * weights, _STREAMED_ELEMENTS * (1 if device.type == "cpu" else 8))
         )
-        self._weights = functools.cache(self._new_weights)
-        self._baseline = functools.cache(lambda shapes: BASELINE.build(self._weights(shapes, torch.float32)))
-
-    def _new_weights(self, shapes: str, dtype: torch.dtype) -> list[torch.Tensor]:
-        generator = torch.Generator(self._device).manual_seed(0)
-        params: list[torch.Tensor] = []
-        for shape in SHAPES[shapes]:
-            weight, grad = (torch.randn(shape, generator=generator, device=self._device) for _ in range(2))
-            params.append(torch.nn.Parameter((0.02 * weight).to(dtype)))
-            params[-1].grad = (1e-3 * grad).to(dtype)
-        return params
+        self._workload = functools.cache(lambda shapes, dtype: workload(shapes, dtype, device))
+        self._baseline = functools.cache(
+            lambda shapes: BASELINE.build(self._workload(shapes, torch.float32).params)
+        )
 
     def row(self, name: str) -> Row:
         case = CASES[name]
         shapes = case.shapes or self._model
-        params = self._weights(shapes, case.dtype)
+        params, before_step = self._workload(shapes, case.dtype)
         start = [param.detach().clone() for param in params]
         ours = case.build(params)
         built = {label: self._peers[label].build(params) for label in case.peers if label in self._peers}
         peers = {label: optimizer for label, optimizer in built.items() if optimizer}
         contestants = {"T": self._baseline(shapes), "ravine": ours, **peers}
         work: dict[str, Callable[[], object]] = {label: o.step for label, o in contestants.items() if o}
-        times = interleaved({"stream": self._stream, **work}, self._device, self._seconds)
+        times = interleaved({"stream": self._stream, **work}, before_step, self._device, self._seconds)
         with torch.no_grad():  # A gradient that never changes sends the self-tuning rules far away.
             for param, original in zip(params, start, strict=True):
                 param.copy_(original)
 
         weights = sum(param.numel() for param in params)
         bandwidth = self._stream.bytes_moved / times["stream"].seconds
-        state = [value for own in ours.state.values() for value in own.values()]
         return Row(
             case=name,
             shapes=shapes,
@@ -82,7 +75,7 @@ class Bench:
             t=times["T"].seconds,
             floor=case.bytes_moved * weights / bandwidth,
             bandwidth=bandwidth,
-            state_bytes=sum(value.nbytes for value in state if isinstance(value, torch.Tensor)),
+            state_bytes=state_bytes(ours),
             first_step=times["ravine"].first,
             peers={label: times[label].seconds for label in peers},
             peers_first_step={label: times[label].first for label in peers},

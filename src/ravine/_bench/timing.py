@@ -3,13 +3,14 @@
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-_FEWEST_ROUNDS = 3
+from ravine._demo.training import clock
+
+FEWEST_ROUNDS = 3
 _FIRST_STEP = """
 import sys, time, torch
 weights = [torch.nn.Parameter(torch.ones(s, device=sys.argv[2])) for s in ((256, 256), (256,))]
@@ -28,26 +29,36 @@ class Timing(NamedTuple):
     first: float  # the first call, which allocates and compiles
 
 
-def _timed(work: Callable[[], object], device: torch.device) -> float:
-    start = time.perf_counter()
+def _timed(work: Callable[[], object], before: Callable[[], object], device: torch.device) -> float:
+    before()
+    start = clock(device)
     work()
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter() - start
+    return clock(device) - start
+
+
+def in_lockstep(
+    work: Sequence[Callable[[], object]], rounds: int, barrier: Callable[[], object]
+) -> list[float]:
+    """The median times, where all ranks must make the same calls."""
+    samples = [[_timed(each, barrier, torch.device("cpu")) for each in work] for _ in range(rounds)]
+    return list(map(statistics.median, zip(*samples, strict=True)))
 
 
 def interleaved(
-    work: Mapping[str, Callable[[], object]], device: torch.device, seconds: float
+    work: Mapping[str, Callable[[], object]],
+    before: Callable[[], object],
+    device: torch.device,
+    seconds: float,
 ) -> dict[str, Timing]:
-    """Each contestant runs for about `seconds`, and at least three times."""
-    first = {name: _timed(function, device) for name, function in work.items()}
+    """Each contestant runs for about `seconds`, and at least three times. `before` is not timed."""
+    first = {name: _timed(function, before, device) for name, function in work.items()}
     samples: dict[str, list[float]] = {name: [] for name in work}
-    while due := [name for name, own in samples.items() if len(own) < _FEWEST_ROUNDS or sum(own) < seconds]:
+    while due := [name for name, own in samples.items() if len(own) < FEWEST_ROUNDS or sum(own) < seconds]:
         # The fast ones keep each other company to the end: their ratios are the ones that count.
         slowest = max(samples[name][-1] if samples[name] else float("inf") for name in due)
         for name, own in samples.items():
             if name in due or own[-1] < 3 * slowest:
-                own.append(_timed(work[name], device))
+                own.append(_timed(work[name], before, device))
     return {name: Timing(statistics.median(own), first[name]) for name, own in samples.items()}
 
 

@@ -9,36 +9,17 @@ import torch
 import typer
 from rich.console import Console
 from rich.progress import track
-from rich.table import Table
 
 from ravine._bench.cases import CASES
-from ravine._bench.run import Bench, Row
+from ravine._bench.run import Bench
+from ravine._bench.sharded import SHARDED_CASES, sharded_rows
+from ravine._bench.tables import sharded_table, step_table
 from ravine._bench.timing import first_step_seconds
+from ravine._cli.errors import user_errors
 from ravine._optimizer.options import suggest
 
 _MODELS = ("gpt2", "1b", "tiny")
 _STARTED = ("adamw", "adamw8bit", "lamb", "prodigy", "adafactor")
-
-
-def _table(rows: list[Row]) -> Table:
-    table = Table(caption="T: torch's fused AdamW on fp32 weights of the same shapes, timed in turn")
-    table.add_column("Step", no_wrap=True)
-    for heading in ("ms", "T", "Share of bandwidth", "State B/weight"):
-        table.add_column(heading, justify="right")
-    table.add_column("Peers")
-    for row in rows:
-        is_host = row.shapes == "host"
-        table.add_row(
-            row.case,
-            f"{1e3 * row.seconds:.1f}",
-            f"{row.seconds / row.t:.2f}",
-            f"{1e6 * row.seconds / row.tensors:.1f} µs/tensor"
-            if is_host
-            else f"{row.floor / row.seconds:.0%}",
-            f"{row.state_bytes / row.weights:.2f}",
-            "\n".join(f"{label} {seconds / row.t:.2f} T" for label, seconds in row.peers.items()),
-        )
-    return table
 
 
 def _device(name: str) -> torch.device:
@@ -55,6 +36,9 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0, help="Time to spend on each optimizer of a row.")] = 1.0,
     peers: Annotated[bool, typer.Option(help="Time the installed peers too.")] = True,
     compiled: Annotated[bool | None, typer.Option(help="Add a torch.compile'd peer; on for CUDA.")] = None,
+    ranks: Annotated[
+        int | None, typer.Option(min=2, help="Time shards on this many CPU processes instead.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with times in seconds.")] = False,
 ) -> None:
     """Time the step beside the installed peers, and against memory bandwidth."""
@@ -63,6 +47,17 @@ def bench(
     for word, choices in ((model, _MODELS), *((case, tuple(CASES)) for case in cases or ())):
         if word not in choices:
             raise typer.BadParameter(f"Unknown name {word!r}. {suggest(word, choices)}")
+    console = Console(markup=False, highlight=False)
+    if ranks:
+        with user_errors():
+            if target.type != "cpu" or compiled:
+                raise ValueError("--ranks times ravine alone, on the CPU. Leave --device and --compiled out.")
+            shards = sharded_rows(cases or SHARDED_CASES, model, ranks, seconds)
+        if as_json:
+            typer.echo(json.dumps({"rows": list(map(dataclasses.asdict, shards))}, indent=1))
+        else:
+            console.print(sharded_table(shards))
+        return
     runner = Bench(target, model, seconds, peers, target.type == "cuda" if compiled is None else compiled)
     progress = Console(stderr=True)
     rows = [runner.row(case) for case in track(cases or CASES, "Timing", console=progress, transient=True)]
@@ -73,8 +68,7 @@ def bench(
         about = {"machine": machine, "torch": torch.__version__, "import_and_first_step": started}
         typer.echo(json.dumps(about | {"rows": list(map(dataclasses.asdict, rows))}, indent=1))
         return
-    console = Console(markup=False, highlight=False)
-    console.print(_table(rows))
+    console.print(step_table(rows))
     console.print(f"{machine}; torch {torch.__version__}; {max(r.bandwidth for r in rows) / 1e9:.0f} GB/s")
     if started:
         console.print(

@@ -66,16 +66,16 @@ def train(
         run = Run(model, build_optimizer(model))
         schedule = LambdaLR(run.optimizer, lambda done: lr_factor(done, task.steps, warmup, decay))
         _set_mode(run.optimizer, "train")
-        batches = _cycle(task.train_batches)
+        batches, device = _cycle(task.train_batches), next(model.parameters()).device
         while run.step < task.steps:
             run.losses.append(_backward(task, model, worker, next(batches)))
             if before_step is not None:
                 before_step(run)
             if clip is not None:
                 nn.utils.clip_grad_norm_(model.parameters(), clip)
-            started = _clock(model)
+            started = clock(device)
             run.optimizer.step()
-            run.step_seconds.append(_clock(model) - started)
+            run.step_seconds.append(clock(device) - started)
             stop = after_step is not None and after_step(run) is True
             if stop or run.step in checkpoints:
                 run.validation[run.step] = _validate(task, run, worker)
@@ -99,9 +99,8 @@ def lr_factor(done: int, steps: int, warmup: float, decay: bool) -> float:
     return (steps - done) / max(1, steps - rising) if decay else 1.0
 
 
-def _clock(model: nn.Module) -> float:
-    """The time once the model's device has finished its queued work."""
-    device = next(model.parameters()).device
+def clock(device: torch.device) -> float:
+    """The time once the device has finished its queued work."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ravine._engine.layout import memory_order
+from ravine._engine.memory import is_freed
 
 
 def check_gradient(weight: Tensor, grad: Tensor, number: int) -> None:
@@ -21,10 +22,8 @@ def check_gradient(weight: Tensor, grad: Tensor, number: int) -> None:
         )
     if any(size > 1 and stride == 0 for size, stride in zip(weight.shape, weight.stride(), strict=True)):
         raise ValueError(f"{name} is an expanded view, whose elements share memory. Clone it.")
-    for tensor in (weight, grad):
-        is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
-        if is_plain and tensor.numel() and (tensor.is_meta or not tensor.untyped_storage().nbytes()):
-            raise ValueError(f"{name} or its gradient has no memory. Materialise it before the step.")
+    if any((tensor.is_meta and tensor.numel()) or is_freed(tensor) for tensor in (weight, grad)):
+        raise ValueError(f"{name} or its gradient has no memory. Materialise it before the step.")
 
 
 def check_no_overlap(weights: Mapping[int, Tensor]) -> None:

@@ -17,7 +17,7 @@ from ravine._engine import sharding
 from ravine._engine.host import HostValues
 from ravine._engine.layout import Layout, dtype_name, torch_dtype
 from ravine._engine.linear import Output, linearise
-from ravine._engine.memory import zeros
+from ravine._engine.memory import is_freed, zeros
 from ravine._expressions.expr import Expr, Space, Stored
 from ravine._expressions.kernel import Grid
 from ravine._formats import roles
@@ -80,6 +80,8 @@ def _own_part(value: Any, array: Stored, layout: Layout) -> Tensor:
             "Use this model's checkpoint, with the parameters in the same order and groups."
         )
     part, cuts = sharding.local(value).detach(), list(sharding.cuts_of(value).values())
+    if is_freed(part):
+        raise ValueError(f"The state {array.name!r} has no memory. Bring it back before the step.")
     if cuts and cuts != _cuts(array, layout):
         raise ValueError(
             f"The state {array.name!r} of a parameter of shape {layout.shape} is another rank's part, or "

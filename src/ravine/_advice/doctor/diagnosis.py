@@ -69,8 +69,8 @@ def limits_of(trends: Trends) -> list[str]:
         return ["The optimizer has taken no step with a usable gradient."]
     if not trends.is_long_enough:
         return [
-            f"Steps that are too short or get lost show only after {FEWEST_SAMPLES} sampled steps since the lr "
-            f"peaked, and there have been {trends.at_full_lr.sum()}."
+            f"Steps that are too short or get lost show only after {FEWEST_SAMPLES} sampled steps since the "
+            f"lr peaked, and there have been {trends.at_full_lr.sum()}."
         ]
     return []
 

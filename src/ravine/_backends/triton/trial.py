@@ -102,6 +102,6 @@ class Trial:
             is_close = torch.isclose(actual.float(), expected.float(), rtol=0, atol=allowed, equal_nan=True)
             if not is_close.all():
                 raise BackendUnavailableError(
-                    f"on scratch tensors, a kernel differs from the eager back end in {int((~is_close).sum())} "
-                    f"of {len(is_close)} {self._kernel.operands[index].dtype} values"
+                    f"on scratch tensors, a kernel differs from the eager back end in "
+                    f"{int((~is_close).sum())} of {len(is_close)} {self._kernel.operands[index].dtype} values"
                 )

@@ -1,0 +1,166 @@
+"""torch.distributed.checkpoint: saved on some ranks, resumed on others."""
+
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from sharded_model import (
+    NARROW,
+    assert_as_unsharded,
+    assert_same_state,
+    build,
+    gathered,
+    narrow_storage,
+    train,
+    whole_state,
+)
+from table import RULES, assert_equal, params_of
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+import ravine
+from ravine._optimizer.added import ADDED_KEY, AddedOptions
+from ravine._optimizer.options import parse_flag
+
+HALFWAY = 10
+
+
+def save(model, optimizer, folder):
+    dcp.save(
+        dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)), checkpoint_id=folder
+    )
+
+
+def load(model, optimizer, folder):
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+
+
+def snapshot(optimizer):
+    groups = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+    return gathered(params_of(optimizer)), whole_state(optimizer), groups
+
+
+def _first_half(rule, storage, how, folder, is_full):
+    model, optimizer = build(rule, storage, how)
+    train(optimizer, range(HALFWAY))
+    if is_full:
+        whole = get_state_dict(
+            model, optimizer, options=StateDictOptions(full_state_dict=True, cpu_offload=True)
+        )
+        if dist.get_rank() == 0:
+            torch.save(whole, folder / "full.pt")
+    else:
+        save(model, optimizer, folder)
+    return snapshot(optimizer)
+
+
+def _second_half(rule, storage, how, folder, is_full):
+    model, optimizer = build(rule, storage, how)
+    if is_full:
+        whole = torch.load(folder / "full.pt", weights_only=True) if dist.get_rank() == 0 else ({}, {})
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_state_dict(
+            model, optimizer, model_state_dict=whole[0], optim_state_dict=whole[1], options=options
+        )
+    else:
+        load(model, optimizer, folder)
+    loaded = snapshot(optimizer)
+    loaded = [
+        [each.clone() for each in loaded[0]],
+        torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, loaded[1]),
+        loaded[2],
+    ]
+    assert_as_unsharded(train(optimizer, range(HALFWAY, 20)), rule, storage)
+    return loaded
+
+
+def assert_resumes(ranks, rule, storage, saving, loading, folder, is_full=False):
+    saved = ranks[saving[1]].run(_first_half, rule, storage, saving[0], folder, is_full)[0]
+    for weights, state, groups in ranks[loading[1]].run(
+        _second_half, rule, storage, loading[0], folder, is_full
+    ):
+        assert_equal(weights, saved[0])
+        assert_same_state(state, saved[1])
+        assert groups == saved[2]
+
+
+MOVES = [(2, 3), (3, 1), (1, 2)]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_every_rule_resumes_on_another_number_of_ranks(ranks, rule, tmp_path):
+    before, after = MOVES[list(RULES).index(rule) % len(MOVES)]
+    assert_resumes(ranks, rule, narrow_storage(rule, 0), ("fsdp", before), ("fsdp", after), tmp_path)
+
+
+@pytest.mark.parametrize("is_full", [False, True], ids=["sharded", "full"])
+@pytest.mark.parametrize(("before", "after"), MOVES)
+@pytest.mark.parametrize(
+    ("rule", "storage"), [("AdamW", NARROW[3]), ("Prodigy", NARROW[2]), ("Adafactor", "fp32")]
+)
+def test_codes_d_and_statistics_survive_each_move(ranks, rule, storage, before, after, is_full, tmp_path):
+    assert_resumes(ranks, rule, storage, ("fsdp", before), ("fsdp", after), tmp_path, is_full)
+
+
+def test_from_a_mesh_with_tensor_parallel_to_plain_fsdp(ranks, tmp_path):
+    assert_resumes(ranks, "Lamb", "bf16-8bit", ("fsdp+tp", 4), ("fsdp", 3), tmp_path)
+
+
+def _killed_between_checkpoints(folder):
+    model, optimizer = build("AdamW", "bf16-8bit", "fsdp")
+    save(model, train(optimizer, range(HALFWAY)), folder)
+    train(optimizer, range(HALFWAY, HALFWAY + 3))
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_killed_run_resumes_from_its_last_checkpoint(ranks, tmp_path):
+    with pytest.raises((EOFError, ConnectionError)):
+        ranks[2].run(_killed_between_checkpoints, tmp_path)
+    ranks[3].run(_second_half, "AdamW", "bf16-8bit", "fsdp", tmp_path, False)
+
+
+def _into_another_format(folder):
+    save(*build("AdamW", "fp32", "fsdp", state_format="8bit"), folder)
+    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+        load(*build("AdamW", "fp32", "fsdp", state_format="fp32"), folder)
+
+
+def test_codes_are_never_read_as_floats(ranks, tmp_path):
+    ranks[2].run(_into_another_format, tmp_path)
+
+
+class LaterLion(ravine.Lion):
+    """As a later release would add an option."""
+
+    _options = ravine.Lion._options | {ADDED_KEY: AddedOptions(backwards=(parse_flag, False))}
+
+    def __init__(self, params, backwards=False, **options):
+        super().__init__([{"params": params, "backwards": backwards}], **options)
+
+    @staticmethod
+    def _rule(x, o):
+        weight = ravine.Lion._rule(x, o)
+        return 2 * x.weight - weight if o.backwards else weight
+
+
+def _between_releases(folder):
+    model, optimizer = build("Lion", how="fsdp")
+    save(model, train(optimizer, range(HALFWAY)), folder / "earlier")
+    later = LaterLion(list(model.parameters()), backwards=True)
+    load(model, later, folder / "earlier")
+    assert_as_unsharded(train(later, range(HALFWAY, 20)), "Lion")
+
+    save(model, later, folder / "option off")
+    load(model, optimizer, folder / "option off")
+    later.param_groups[0]["backwards"] = True
+    save(model, train(later, [0]), folder / "option on")
+    with pytest.raises(ValueError, match=r"backwards.*Upgrade"):
+        load(model, optimizer, folder / "option on")
+
+
+def test_a_release_that_adds_an_option_reads_earlier_checkpoints(ranks, tmp_path):
+    ranks[2].run(_between_releases, tmp_path)

@@ -1,0 +1,128 @@
+"""The Triton back end on CPU tensors, under Triton's interpreter."""
+
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+from guards import assert_same, guarded_run
+from table import RULES, STORAGES, assert_equal, each_pairing, params_of, train, weights
+
+import ravine
+from ravine._backends import select
+
+pytest.importorskip("triton")
+from ravine._backends.triton import backend, build, operations, uploads
+
+pytestmark = pytest.mark.usefixtures("interpreter")
+
+
+@pytest.fixture
+def untried(monkeypatch):
+    """The trial takes longer than these comparisons, which do its job."""
+    monkeypatch.setattr(backend.TritonBackend, "_fault", lambda *_: None)
+
+
+def assert_equals_eager(name, storage, shapes, layout, **options):
+    rule, (dtype, formats) = RULES[name], STORAGES[storage]
+    fused, plain = (
+        guarded_run(rule, shapes, dtype, (layout, layout), steps=2, backend=b, **formats, **options)
+        for b in ("triton", "eager")
+    )
+    assert_same(rule, fused, plain, shapes, dtype)
+
+
+@pytest.mark.usefixtures("untried")
+@each_pairing(2)
+def test_kernels_equal_eager(name, storage):
+    assert_equals_eager(name, storage, [(64, 64), (37,), (2, 17, 19), (0, 5), ()], "aligned")
+
+
+@pytest.mark.usefixtures("untried")
+@pytest.mark.parametrize(
+    ("name", "storage"),
+    [("AdamW", "bf16-4bit"), ("Lamb", "fp16"), ("Adafactor", "bf16-8bit"), ("Lion", "fp32")],
+)
+def test_unaligned_views_and_blocks_of_sixteen(name, storage):
+    assert_equals_eager(name, storage, [(86, 48), (3, 301)], "contiguous")
+
+
+@pytest.mark.usefixtures("untried")
+@pytest.mark.parametrize("name", ["Lamb", "Adafactor"])
+def test_tensors_of_several_tiles_with_clipping_and_caution(name):
+    assert_equals_eager(name, "fp32", [(130, 264)], "aligned", max_grad_norm=0.5, caution=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "storage"), [("AdamW", "bf16-8bit"), ("Adafactor", "fp32"), ("AdaLRLion", "fp16")]
+)
+def test_sound_kernels_pass_their_trial_and_leave_the_generator_alone(name, storage):
+    dtype, formats = STORAGES[storage]
+    optimizer = RULES[name].build(weights([(64, 64)], dtype), backend="triton", **formats)
+    before = torch.get_rng_state()
+    train(optimizer, 1)
+    assert optimizer.active_backends() == ("triton",)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("product", "reason"),
+    [("{0} * {1} * 1.001", "differs from the eager"), ("tl.nothing({0}, {1})", "fails to build")],
+)
+def test_a_bad_kernel_never_touches_the_weights(product, reason, monkeypatch):
+    monkeypatch.setitem(operations._OPERATIONS, "mul", product)
+    named = ravine.AdamW(weights([(37,)]), backend="triton")
+    with pytest.raises(ValueError, match=reason):
+        train(named, 1)
+    assert_equal(params_of(named), weights([(37,)]))
+
+    monkeypatch.setitem(select._AUTOMATIC, "cpu", "triton")
+    monkeypatch.setattr(select, "_warned", set())
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        results = [train(ravine.AdamW(weights([(37,)]), backend=b), 2) for b in ("auto", "auto", "eager")]
+    assert [reason in str(each.message) for each in caught if "ravine" in str(each.message)] == [True]
+    assert_equal(results[0], results[2])
+
+
+def test_cpu_tensors_need_the_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(ValueError, match="TRITON_INTERPRET=1"):
+        train(ravine.Lion(weights(), backend="triton"), 1)
+
+
+@pytest.fixture
+def counted(untried, monkeypatch):
+    """Counts launches in place of running them, and uploads by the table's dtype."""
+    counts, upload = Counter(), uploads.upload
+    monkeypatch.setattr(build, "for_interpreter", lambda _: lambda *_: counts.update(["launch"]))
+    monkeypatch.setattr(
+        uploads, "upload", lambda table, to: counts.update([table.dtype]) or upload(table, to)
+    )
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "launches"),
+    [
+        ("AdamW", {}, 1),
+        ("Lion", {"max_grad_norm": 1.0}, 3),
+        ("Lamb", {}, 3),
+        ("Prodigy", {}, 3),
+        ("Adafactor", {}, 13),
+    ],
+)
+@pytest.mark.parametrize("tensors", [10, 1000])
+def test_launches_do_not_grow_with_the_tensors_and_tables_are_reused(
+    name, options, launches, tensors, counted
+):
+    params = weights([(4 + index % 7, 8) for index in range(tensors)])
+    optimizer = RULES[name].build(
+        [{"params": params[::2]}, {"params": params[1::2], "lr": 0.5}], backend="triton", **options
+    )
+    train(optimizer, 1)
+    counted.clear()
+    optimizer.step()
+    assert (counted["launch"], counted[torch.int64]) == (launches, 0)
+    params[3].grad = params[3].grad.clone()
+    optimizer.step()
+    assert counted[torch.int64] > 0
