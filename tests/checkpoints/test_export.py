@@ -33,6 +33,7 @@ def layout(optimizer_state):
     return {
         key: {name: kind(value) for name, value in own.items() if name != "trust_ratio"}
         for key, own in optimizer_state["state"].items()
+        if own
     }
 
 
@@ -143,7 +144,7 @@ SCHEDULED = {"decay_scaling": "schedule", "weight_decay": 1e-4}
             {"variant": "deepspeed"},
             {},
             None,
-            "(?s)timm.*outer_correction.*torch-optimizer.*bounds",
+            "(?s)timm.*min_trust_ratio.*torch-optimizer.*bounds",
         ),
         (ravine.Lamb, {"adam_w_mode": False}, {}, None, "adam_w_mode=False"),
         (ravine.Adafactor, {"lr": 0.02}, {}, None, "peaks at 0.01"),

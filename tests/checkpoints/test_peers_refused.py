@@ -29,7 +29,9 @@ def test_no_other_rule_takes_it(case):
     for name, rule in RULES.items():
         if name != own and not (decoupled and name in ("Adam", "AdamW")):
             ours = rule.build([{"params": [param]} for param in weights(SMALL)])
-            with pytest.raises(ValueError, match=f"saved by .*{own}.* into ravine's {name}\\."):
+            with pytest.raises(
+                ValueError, match=f"saved by .* into ravine's {name}\\. Resume with ravine's {own}"
+            ):
                 ours.load_state_dict(saved)
 
 

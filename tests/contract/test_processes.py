@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partialmethod
 
 import psutil
 import pytest
@@ -49,22 +50,26 @@ def test_a_forked_child_steps_on_threads_of_its_own(threads):
     assert ours.recv() == param.detach().numpy().sum()
 
 
-def interrupting(monkeypatch, times):
+@pytest.fixture
+def ctrl_c(monkeypatch):
+    """Has the next stage end in so many presses."""
     run = BucketStep.run
 
-    def interrupted(self, stage):
+    def interrupted(self, stage, times):
         monkeypatch.undo()
         run(self, stage)
         for _ in range(times):
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(BucketStep, "run", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    yield lambda times: monkeypatch.setattr(BucketStep, "run", partialmethod(interrupted, times=times))
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.filterwarnings("error")
-def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch):
+def test_ctrl_c_waits_for_the_end_of_the_step(ctrl_c):
     optimizer, twin = (RULES["Prodigy"].build(weights()) for _ in range(2))
-    interrupting(monkeypatch, 1)
+    ctrl_c(1)
     with pytest.raises(KeyboardInterrupt):
         train(optimizer, 1)
     assert_equal(params_of(optimizer), train(twin, 1))
@@ -72,11 +77,11 @@ def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch):
 
 
 @pytest.mark.parametrize("one_by_one", [False, True])
-def test_a_checkpoint_after_half_a_step_says_so(monkeypatch, one_by_one):
+def test_a_checkpoint_after_half_a_step_says_so(ctrl_c, one_by_one):
     optimizer = RULES["Lamb"].build(weights())
     params = train(optimizer, 1)
     good = optimizer.state_dict()
-    interrupting(monkeypatch, 2)
+    ctrl_c(2)
     with pytest.raises(KeyboardInterrupt):
         optimizer.step_parameter(params[0]) if one_by_one else optimizer.step()
     optimizer.step()

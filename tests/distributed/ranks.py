@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch.distributed as dist
 
-_PATIENCE = 300  # seconds; a rank that waits for one that has refused shows as this
+_PATIENCE = 150  # seconds; a rank that waits for one that has refused shows as this
 
 
 def _serve(rank, count, store, connection):

@@ -1,9 +1,12 @@
 """torch.distributed.checkpoint: saved on some ranks, resumed on others."""
 
+import copy
 import os
+import shutil
 import signal
 
 import pytest
+import released
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -13,12 +16,19 @@ from sharded_model import (
     assert_same_state,
     build,
     gathered,
+    mesh,
     narrow_storage,
     train,
     whole_state,
 )
 from table import RULES, assert_equal, params_of
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 
 import ravine
 from ravine._optimizer.added import ADDED_KEY, AddedOptions
@@ -63,17 +73,11 @@ def _second_half(rule, storage, how, folder, is_full):
     if is_full:
         whole = torch.load(folder / "full.pt", weights_only=True) if dist.get_rank() == 0 else ({}, {})
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-        set_state_dict(
-            model, optimizer, model_state_dict=whole[0], optim_state_dict=whole[1], options=options
-        )
+        set_model_state_dict(model, whole[0], options=options)
+        set_optimizer_state_dict(model, optimizer, whole[1], options=options)
     else:
         load(model, optimizer, folder)
-    loaded = snapshot(optimizer)
-    loaded = [
-        [each.clone() for each in loaded[0]],
-        torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, loaded[1]),
-        loaded[2],
-    ]
+    loaded = copy.deepcopy(snapshot(optimizer))
     assert_as_unsharded(train(optimizer, range(HALFWAY, 20)), rule, storage)
     return loaded
 
@@ -131,6 +135,17 @@ def _into_another_format(folder):
 
 def test_codes_are_never_read_as_floats(ranks, tmp_path):
     ranks[2].run(_into_another_format, tmp_path)
+
+
+def _released(folder, unpacked):
+    released.assert_distributed_continues(folder, unpacked, mesh(3))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("folder", released.FOLDERS, ids=lambda folder: folder.name)
+def test_released_checkpoints_of_two_ranks_resume_on_three(ranks, folder, tmp_path):
+    shutil.unpack_archive(folder / "distributed.tar.xz", tmp_path)
+    ranks[3].run(_released, folder, tmp_path)
 
 
 class LaterLion(ravine.Lion):

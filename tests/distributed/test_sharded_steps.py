@@ -269,4 +269,4 @@ def _muon_in_waves():
 def test_muon_orthogonalises_each_matrix_on_one_rank(ranks):
     matrices = ranks[3].run(_muon_in_waves)
     assert sum(matrices) == 10
-    assert max(matrices) <= 4
+    assert min(matrices) >= 2

@@ -131,7 +131,7 @@ def test_fsdp1_takes_element_wise_rules_and_refuses_the_rest(ranks, use_orig_par
 def _cut_inside_a_block():
     (whole,) = weights([(64, 96)])
     param = nn.Parameter(distribute_tensor(whole.detach().clone(), mesh(2), [Shard(1)]))
-    with pytest.raises(ValueError, match='inside a block.*state_format="bf16"'):
+    with pytest.raises(ValueError, match=r'inside a block.*state_format="bf16"'):
         train(ravine.Lamb([param], state_format="8bit"), [0])
     assert_equal([param.full_tensor()], [whole])
     train(ravine.Lamb([param], state_format="bf16"), [0])

@@ -6,7 +6,7 @@ import torch
 from table import RULES, STORAGES, each_pairing
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ravine._backends import eager
+from ravine._backends.eager import backend as eager
 from ravine._backends.interface import Tensors
 from ravine._engine.layout import torch_dtype
 

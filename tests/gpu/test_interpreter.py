@@ -108,7 +108,7 @@ def counted(untried, monkeypatch):
         ("Lion", {"max_grad_norm": 1.0}, 3),
         ("Lamb", {}, 3),
         ("Prodigy", {}, 3),
-        ("Adafactor", {}, 13),
+        ("Adafactor", {}, 12),
     ],
 )
 @pytest.mark.parametrize("tensors", [10, 1000])

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import torch
 
-from ravine._backends.eager import EAGER
+from ravine._backends.eager.backend import EAGER
 from ravine._backends.interface import Backend, BackendUnavailableError, Launch
 from ravine._expressions.kernel import Grid, Kernel
 

@@ -8,6 +8,7 @@ import torch
 
 from ravine import _rules as rules
 from ravine._bench.shapes import IN_A_LOOP
+from ravine._rules.muon import muon_step
 
 
 class Case(NamedTuple):
@@ -18,6 +19,12 @@ class Case(NamedTuple):
     peers: tuple[str, ...] = ()
     dtype: torch.dtype = torch.float32
     shapes: str | None = None  # None: the model's
+
+
+class _MuonKernels(rules.Muon):
+    """Muon without Newton-Schulz, whose matrix products are torch's and dwarf the rest."""
+
+    _rule = staticmethod(partial(muon_step, orthogonalise=lambda update, group: update))
 
 
 _ADAMW = ("torch foreach AdamW", "torch.compile AdamW")
@@ -40,8 +47,7 @@ CASES = {
     "schedule-free": Case(rules.ScheduleFreeAdamW, 28, ("schedulefree",)),
     "ademamix": Case(rules.AdEMAMix, 36, ("bitsandbytes AdEMAMix",)),
     "adamw-caution": Case(partial(rules.AdamW, caution=True), 36),
-    # Without its matrix products: it writes the bf16 matrix, normalises it in place and reads it back.
-    "muon-no-products": Case(partial(rules.Muon, ns_steps=0), 30),
+    "muon-kernels": Case(_MuonKernels, 24),
     "adamw-bf16": Case(rules.AdamW, 14, ("torch fused AdamW",), _BF16),
     "adamw-compensated": Case(partial(rules.AdamW, weight_rounding="compensated"), 16, (), _BF16),
     "adamw-8bit": Case(

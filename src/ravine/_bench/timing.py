@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ravine._demo.training import clock
+from ravine._engine.memory import zeros
 
 FEWEST_ROUNDS = 3
 _FIRST_STEP = """
@@ -63,15 +64,19 @@ def interleaved(
 
 
 class Stream:
-    """Plain memory traffic: a copy on a GPU; on a CPU an addition in place, since a copy there
-    also reads the lines that it overwrites."""
+    """Plain memory traffic: a copy on a GPU. A copy on a CPU also reads the lines that it overwrites, so
+    there it is a product in place, on huge pages as ravine's state is."""
 
     def __init__(self, device: torch.device, elements: int) -> None:
-        self._target, self._source = torch.zeros(2, elements, device=device)
-        self.bytes_moved = (3 if device.type == "cpu" else 2) * self._source.nbytes
+        self._target = zeros((elements,), None, torch.float32, device)
+        self._source = self._target if self._target.is_cpu else self._target.clone()
+        self.bytes_moved = 2 * self._source.nbytes
 
     def __call__(self) -> None:
-        (self._target.add_ if self._target.is_cpu else self._target.copy_)(self._source)
+        if self._target.is_cpu:
+            self._target.mul_(0.5)
+        else:
+            self._target.copy_(self._source)
 
 
 def first_step_seconds(name: str, device: torch.device) -> float:

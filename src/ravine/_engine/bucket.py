@@ -49,6 +49,11 @@ class Bucket:
         self.scratch = {a.name: self.slab(a) for a in self.program.scratch if a.space is not Space.ELEMENTS}
         self.backends: set[str] = set()
         self.launches = {stage: self._bind(stage, backend) for stage in self.program.stages}
+        # Shapes and strides are slower to read, and are needed only where some tensor is not one run.
+        is_plain = not self.orders and all(member.is_fusable for member in members)
+        self._facts: tuple[Callable[[Tensor], Any], ...] = (
+            (_dtype, _nbytes, Tensor.is_contiguous) if is_plain else (_dtype, _shape, Tensor.stride)
+        )
         self._expected: list[list[Any]] | None = None
         self._pointers: list[np.ndarray[Any, Any]] = []
 
@@ -78,9 +83,8 @@ class Bucket:
         A stale pointer corrupts memory, so this runs on every step; it is most of a step's host time.
         No tensor is held between steps, since its owner may want the memory back.
         """
-        owners = [params[place] for place in self.places]
-        states = [state[param] for param in owners]
-        own_grads = [grads[place] for place in self.places]
+        owners, own_grads = (list(map(each.__getitem__, self.places)) for each in (params, grads))
+        states = list(map(state.__getitem__, owners))
         try:
             kept = {a.name: list(map(itemgetter(a.name), states)) for a in self.program.arrays}
             steps = list(map(itemgetter("step"), states))
@@ -92,16 +96,10 @@ class Bucket:
 
         fixed = {WEIGHT: weights, **kept}
         found: list[list[Any]] = [list(map(Tensor.data_ptr, tensors)) for tensors in fixed.values()]
-        found += [list(map(_nbytes, tensors)) for tensors in (own_grads, *kept.values())]
-        found += [
-            list(map(read, tensors)) for read in (_dtype, Tensor.stride) for tensors in (weights, own_grads)
-        ]
+        found += [list(map(_nbytes, tensors)) for tensors in kept.values()]
+        found += [list(map(read, tensors)) for read in self._facts for tensors in (weights, own_grads)]
         grad_pointers = list(map(Tensor.data_ptr, own_grads))
-        found += [
-            list(map(_shape, weights)),
-            list(map(Tensor.get_device, own_grads)),
-            [grad_pointers.count(0)],
-        ]
+        found += [list(map(Tensor.get_device, own_grads)), [grad_pointers.count(0)]]
         if self._expected is None:
             self._expected = found
             self._pointers = [np.array(pointers, np.int64) for pointers in found[: len(fixed)]]

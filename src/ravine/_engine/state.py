@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ravine._backends.eager import EAGER
+from ravine._backends.eager.backend import EAGER
 from ravine._backends.interface import Tensors
 from ravine._engine import sharding
 from ravine._engine.host import HostValues

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,6 +33,8 @@ from ravine._optimizer.settings import (
     running_parsers,
     warn_of_misspelt_keys,
 )
+
+_grad = operator.attrgetter("grad")
 
 
 class RuleOptimizer(MonitorMetrics):
@@ -149,7 +152,7 @@ class RuleOptimizer(MonitorMetrics):
         settings = [self._settings[index].read(group) for index, group in enumerate(groups)]
         params = list(itertools.chain.from_iterable(group["params"] for group in groups))
         counts = tuple(len(group["params"]) for group in groups)
-        batch = Batch(params, [param.grad for param in params], counts, tuple(s.traits for s in settings))
+        batch = Batch(params, list(map(_grad, params)), counts, tuple(s.traits for s in settings))
         values = [s.values for s in settings]
         self._check_step(values)
         with torch.no_grad():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from ravine._engine.trace import Options, Step
+from ravine._engine.trace import Options, Step, Transform
 from ravine._expressions.expr import Expr
 from ravine._expressions.functions import average
 from ravine._formats.roles import Role
@@ -45,6 +45,15 @@ def _orthogonalised(update: Tensor, group: Mapping[str, Any]) -> Tensor:
     matches_adamw = group["adjust_lr_fn"] == "match_rms_adamw"
     factor = 0.2 * math.sqrt(max(rows, columns)) if matches_adamw else math.sqrt(max(1, rows / columns))
     return (factor * (x.T if rows > columns else x)).reshape(update.shape)
+
+
+def muon_step(x: Step, o: Options, orthogonalise: Transform) -> Expr:
+    if o.use_muon and x.is_matrix:
+        m = x.store("momentum_buffer", average(x.state("momentum_buffer", Role.AVERAGE), x.grad, o.momentum))
+        direction = x.transform(orthogonalise, average(m, x.grad, o.momentum) if o.nesterov else m)
+    else:
+        direction = adam_direction(x, x.grad, o.adamw_betas, o.adamw_eps)
+    return x.weight - o.lr * (cautious(direction, x.grad, o) + o.weight_decay * x.weight)
 
 
 class Muon(RuleOptimizer):
@@ -110,11 +119,4 @@ class Muon(RuleOptimizer):
 
     @staticmethod
     def _rule(x: Step, o: Options) -> Expr:
-        if o.use_muon and x.is_matrix:
-            m = x.store(
-                "momentum_buffer", average(x.state("momentum_buffer", Role.AVERAGE), x.grad, o.momentum)
-            )
-            direction = x.transform(_orthogonalised, average(m, x.grad, o.momentum) if o.nesterov else m)
-        else:
-            direction = adam_direction(x, x.grad, o.adamw_betas, o.adamw_eps)
-        return x.weight - o.lr * (cautious(direction, x.grad, o) + o.weight_decay * x.weight)
+        return muon_step(x, o, _orthogonalised)

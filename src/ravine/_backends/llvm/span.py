@@ -1,5 +1,7 @@
 """Prints the inner loop: a kernel's instructions over a span of one row, a vector at a time."""
 
+from collections.abc import Sequence
+
 from ravine._backends.llvm.builder import Builder, Value, constant, integers
 from ravine._backends.llvm.memory import Memory
 from ravine._expressions.kernel import Access, Instruction, Kernel
@@ -18,6 +20,18 @@ _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "max": "smax", "min": "smin"}
 _CASTS = {"to_bits": "bitcast", "from_bits": "bitcast", "to_int": "fptosi", "to_float": "sitofp"}
 
 
+def _order(instructions: Sequence[Instruction]) -> list[int]:
+    """A block's maximum takes long to arrive, so the work that needs none goes between it and its users."""
+    early = {number for number, step in enumerate(instructions) if step.op in ("block_max", "load")}
+    for number in reversed(range(len(instructions))):
+        early.update(instructions[number].args if number in early else ())
+    late: set[int] = set()
+    for number, step in enumerate(instructions):
+        if any(arg in late or instructions[arg].op == "block_max" for arg in step.args):
+            late.add(number)
+    return sorted(range(len(instructions)), key=lambda number: (number in late, number not in early))
+
+
 class SpanPrinter:
     """`@span` takes a pointer for each operand, the scalars, a count of vectors, the first position,
     and how many elements of each vector count in the sums."""
@@ -31,9 +45,10 @@ class SpanPrinter:
 
     def text(self) -> str:
         build = self._build
-        values: list[Value] = []
-        for step in self._kernel.instructions:
-            values.append(self._instruction(step, [values[arg] for arg in step.args]))
+        values: dict[int, Value] = {}
+        for number in _order(self._kernel.instructions):
+            step = self._kernel.instructions[number]
+            values[number] = self._instruction(step, [values[arg] for arg in step.args])
         build.lines += [
             "%next = add nuw i64 %vector, 1",
             "%more = icmp ult i64 %next, %vectors",

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ravine._backends.eager import EAGER
+from ravine._backends.eager.backend import EAGER
 from ravine._backends.interface import Backend, BackendUnavailableError, Tensors
 from ravine._backends.transfer import upload
 from ravine._backends.triton.source import PATCH, VECTOR, has_rows
