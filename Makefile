@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-all lint bench gpu-check
+.PHONY: demo test test-all test-composer lint bench gpu-check
 
 demo: .venv/runtime
 	$(BIN)/ravine compare
@@ -15,6 +15,9 @@ test: .venv/development
 
 test-all: .venv/development
 	$(PYTEST) -m ""
+
+test-composer: .venv-composer/ready
+	OMP_NUM_THREADS=1 .venv-composer/bin/pytest -q tests/integrations/test_composer.py
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -40,4 +43,12 @@ gpu-check:
 .venv/development: .venv/runtime requirements-dev.txt
 	$(PIP) --requirement requirements-dev.txt
 	$(PIP) --no-deps timm==1.0.32
+	touch $@
+
+# Composer and llm-foundry pin an older torch, so they go in last and without their dependencies.
+.venv-composer/ready: pyproject.toml requirements-composer.txt
+	$(PYTHON) -m venv .venv-composer
+	.venv-composer/bin/pip install --quiet $(TORCH)
+	.venv-composer/bin/pip install --quiet --requirement requirements-composer.txt --editable .
+	.venv-composer/bin/pip install --quiet --no-deps mosaicml==0.32.1 llm-foundry==0.22.0 mosaicml-streaming==0.12.0
 	touch $@

@@ -41,6 +41,29 @@ SETUPS = {
 }
 
 
+class WidenedLinear(torch.autograd.Function):
+    """A bf16 linear layer that multiplies in fp32, a slice at a time: few CPUs multiply bf16 quickly."""
+
+    ROWS = 1024
+
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return torch.cat(
+            [(x.float() @ rows.float().T).to(x.dtype) for rows in weight.split(WidenedLinear.ROWS)], -1
+        )
+
+    @staticmethod
+    def backward(context, grad):
+        x, weight = context.saved_tensors
+        wide, grad_x, grad_weight = x.flatten(0, -2).float(), 0, torch.empty_like(weight)
+        slices = (each.split(WidenedLinear.ROWS) for each in (grad.flatten(0, -2).T, weight, grad_weight))
+        for grads, rows, target in zip(*slices, strict=True):
+            grad_x = grad_x + grads.float().T @ rows.float()
+            target.copy_(grads.float() @ wide)
+        return grad_x.to(x.dtype).view_as(x), grad_weight
+
+
 def resident(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
@@ -70,8 +93,10 @@ def fine_tune(label):
 
     logging.disable_progress_bar()
     setup, data = SETUPS[label], batches()
-    small = torch.nn.Linear(64, 64).to(setup.dtype)
-    small(torch.ones(64, dtype=setup.dtype)).sum().backward()
+    if setup.dtype == torch.bfloat16:
+        torch.nn.Linear.forward = lambda layer, x: WidenedLinear.apply(x, layer.weight)
+    small = torch.nn.Linear(64, 64, bias=False).to(setup.dtype)
+    small(torch.ones(1, 64, dtype=setup.dtype)).sum().backward()
     build(setup, small).step()  # the same, for the optimizer's own libraries
     before = resident("RssAnon")
     model = LlamaForCausalLM.from_pretrained(MODEL, dtype=setup.dtype, use_cache=False)
