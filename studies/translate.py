@@ -22,6 +22,11 @@ def usual_lion(adamw):
     return {"lr": group["initial_lr"] / 3, "weight_decay": group["weight_decay"] * 3}
 
 
+def slower_lion(adamw):
+    options = ravine.translate(adamw, "lion")
+    return options | {"lr": options["lr"] / 4, "weight_decay": options["weight_decay"] * 4}
+
+
 def unbounded_lamb(adamw):
     return {key: value for key, value in ravine.translate(adamw, "lamb").items() if "trust" not in key}
 
@@ -36,6 +41,7 @@ ROWS = {
     "Lion, translated after 1 step": ("lion", 1, None),
     "LAMB, translated after 1 step": ("lamb", 1, None),
     "Lion by the usual advice: lr / 3": ("lion", 1, usual_lion),
+    "Lion, at a quarter of the translated lr": ("lion", BRIEF_RUN, slower_lion),
     "LAMB without bounds on the trust ratio": ("lamb", BRIEF_RUN, unbounded_lamb),
 }
 

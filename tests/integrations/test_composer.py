@@ -176,7 +176,9 @@ def test_mpt_trains_as_with_the_built_in_and_takes_over_its_run(name, tmp_path):
     assert metrics.keys() == their_metrics.keys()
     for key in metrics:
         if key.startswith(("l2_norm", "layerwise_lr", "clipped_batches")) and "/update/" not in key:
-            assert metrics[key] == pytest.approx(their_metrics[key], rel=1e-5), key
+            # Theirs reports the first group's lr for the norms too, whose group has twice that.
+            factor = 2 if key.startswith("layerwise_lr") and "norm" in key else 1
+            assert metrics[key] == pytest.approx([factor * x for x in their_metrics[key]], rel=1e-5), key
     # Both updates are estimates, and theirs applies the first group's settings to every parameter.
     key = "l2_norm/update/model.transformer.blocks.0.ffn.up_proj.weight"
     assert metrics[key] == pytest.approx(their_metrics[key], rel=0.25)
