@@ -27,7 +27,9 @@ def names_that_pages_assume():
     }
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=lambda page: page.name
+)
 def test_examples_run_and_leave_a_sound_model(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "tests/config/samples/trainer.yaml", "train.yaml")

@@ -4,11 +4,14 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.queues import SimpleQueue
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.multiprocessing.spawn import start_processes
 
 from ravine._bench.cases import CASES
 from ravine._bench.shapes import workload
@@ -68,8 +71,8 @@ def _rank(
     results: "SimpleQueue[list[ShardedRow]]",
 ) -> None:
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
-    dist.init_process_group("gloo", store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
-    mesh = dist.init_device_mesh("cpu", (ranks,))
+    dist.init_process_group("gloo", store, rank=rank, world_size=ranks)
+    mesh = init_device_mesh("cpu", (ranks,))
     rows = [_row(name, model, seconds, mesh) for name in names]
     if rank == 0:
         results.put(rows)
@@ -81,7 +84,5 @@ def sharded_rows(names: Sequence[str], model: str, ranks: int, seconds: float) -
         raise ValueError(f"{unfit[0]!r} has no sharded row. Choose from: {', '.join(SHARDED_CASES)}.")
     results: SimpleQueue[list[ShardedRow]] = torch.multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(
-            _rank, (ranks, f"{folder}/store", names, model, seconds, results), ranks
-        )
+        start_processes(_rank, (ranks, Path(folder, "store").as_uri(), names, model, seconds, results), ranks)
     return results.get()

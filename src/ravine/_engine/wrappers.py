@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ravine._engine.collectives import Groups
@@ -58,9 +57,9 @@ class Zero:
     @classmethod
     def constructing(cls) -> "Zero | None":
         """It passes its optimizer nothing but groups and options, so only the call stack tells."""
-        if "torch.distributed.optim" not in sys.modules:
+        if not (module := sys.modules.get("torch.distributed.optim")):
             return None
-        wanted = torch.distributed.optim.ZeroRedundancyOptimizer._init_local_optimizer.__code__
+        wanted = module.ZeroRedundancyOptimizer._init_local_optimizer.__code__
         frame = inspect.currentframe()
         while frame and frame.f_code is not wanted:
             frame = frame.f_back

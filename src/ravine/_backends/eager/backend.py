@@ -11,7 +11,8 @@ from torch import Tensor
 from ravine._backends.eager.chunks import Chunk, chunks, read, write
 from ravine._backends.eager.operations import OPERATIONS, VIEWS, WRITERS, summed
 from ravine._backends.interface import Array, Launch, Scalars
-from ravine._expressions.kernel import Access, Grid, Instruction, Kernel, Kind
+from ravine._expressions.expr import Kind
+from ravine._expressions.kernel import Access, Grid, Instruction, Kernel
 
 # A CPU chunk stays in cache from one operation to the next; elsewhere launches cost more than memory.
 _CPU_CHUNK = 1 << 19

@@ -46,7 +46,7 @@ def _is_scheduled(peer: Peer, saved: Group, live: Group, base: float) -> bool:
 def read_decay(peer: Peer, saved: Group, live: Group, defaults: Group) -> Group:
     # With lion-pytorch's decoupled_weight_decay, the base is the constructor's lr whatever the group's.
     has_one_base = "decay_base_lr" in defaults
-    base = float(live["decay_base_lr"] if has_one_base else saved.get("initial_lr", live["decay_base_lr"]))
+    base = float(live["decay_base_lr"] if has_one_base or "initial_lr" not in saved else saved["initial_lr"])
     if not saved.get("weight_decay"):
         return {"decay_base_lr": base}
     is_scheduled = peer.is_scheduled
@@ -75,7 +75,7 @@ def write_decay(peer: Peer, group: Group, defaults: Group, scaling: str | None) 
                 "Composer's version has no maximize, and no decay that joins the gradient. Export without "
                 "decay_scaling."
             )
-        start = float(group.get("initial_lr", group["decay_base_lr"]))
+        start = float(group["initial_lr" if "initial_lr" in group else "decay_base_lr"])
         factor = (start or group["lr"] or 1) / (base if is_scheduled else 1)
         return switch | {"weight_decay": decay * factor, "initial_lr": start}
     if not is_scheduled:

@@ -44,7 +44,7 @@ _LION_PYTORCH = Peer(
 
 PEERS: tuple[Peer, ...] = (
     _TORCH_ADAM,
-    pytorch.AdamW(**vars(_TORCH_ADAM) | {"name": "torch's AdamW", "rules": "AdamW Adam"}),
+    pytorch.AdamW(**vars(replace(_TORCH_ADAM, name="torch's AdamW", rules="AdamW Adam"))),
     Peer(
         "torch's SGD",
         rules="SGD",
