@@ -154,3 +154,13 @@ def test_a_mapping_past_the_limits_is_refused():
         load_document(circular)
     with pytest.raises(ValueError, match="too large"):
         load_document({"a": shared})
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("c.yaml", "# pasted\noptim:\xa0lion\nseed: 1\n"), ("c.toml", '# pasted\noptimizer_type =\xa0"Lion"\n')],
+)
+def test_a_no_break_space_that_spoils_the_syntax_is_named(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    with pytest.raises(ValueError, match="Line 2 holds a no-break space"):
+        load_document(tmp_path / name)

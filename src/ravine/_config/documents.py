@@ -60,7 +60,14 @@ def _read_file(path: Path) -> Any:
     except RecursionError:
         raise ValueError(f"Cannot read {path}: {TOO_DEEP}") from None
     except ValueError as error:
-        raise ValueError(f"Cannot read {path}: {error}") from None
+        raise ValueError(f"Cannot read {path}: {error}{_pasted_space(content)}") from None
+
+
+def _pasted_space(content: bytes) -> str:
+    """A no-break space cannot be seen, and the parser stumbles only on a later line."""
+    before, found, _ = content.partition("\N{NO-BREAK SPACE}".encode())
+    line = before.count(b"\n") + 1
+    return f" Line {line} holds a no-break space: replace it with a plain one." if found else ""
 
 
 def _is_omegaconf(node: Any) -> bool:
