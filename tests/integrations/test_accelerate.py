@@ -3,7 +3,7 @@
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, GradientState
 from torch import nn
 
 import ravine
@@ -12,6 +12,7 @@ import ravine
 @pytest.fixture(autouse=True)
 def fresh_accelerator_state():
     AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()  # An earlier Trainer's last batch would make every step sync.
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
 
