@@ -1,4 +1,4 @@
-"""Peak memory and loss of a full fine-tune of SmolLM2-135M. Linux only; about 15 minutes of one core.
+"""Peak memory and loss of a full fine-tune of SmolLM2-135M. Linux only; about 45 minutes of one core.
 
 python -m studies.memory
 """
