@@ -174,7 +174,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("algorithm", choices=["grpo", "ppo"])
     parser.add_argument("--runs", nargs="+", choices=list(RUNS), default=["torch-adamw", "lion"])
-    parser.add_argument("--steps", type=int, default=25)
+    parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", help="where to save the curves (default: sentiment-ALGORITHM.png)")
     options = parser.parse_args()

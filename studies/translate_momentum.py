@@ -2,7 +2,8 @@
 
     python -m studies.translate_momentum
 
-The test is to change nothing but to empty the momentum once, after the large early gradients.
+Each row changes one thing: the momentum is emptied once after the large early gradients, or it is
+made shorter, or the lr is lower.
 """
 
 from statistics import fmean
@@ -55,6 +56,15 @@ def demo_usual_lion(clip, empty, seed):
 
 
 @recorded
+def demo_clipped_lion(divisor, beta2, seed):
+    def build(model):
+        options = {"lr": ADAMW_LR / divisor, "betas": (0.9, beta2), "weight_decay": WEIGHT_DECAY * divisor}
+        return ravine.Lion(model.parameters(), **options)
+
+    return train(text_task(), build, seed=seed, clip=1).final_loss
+
+
+@recorded
 def demo_translated_lion(seed):
     options = ravine.translate(brief_adamw(text_task(), ADAMW_LR, BRIEF_RUN, seed), "lion")
     return train(
@@ -69,10 +79,14 @@ def main():
         ("Lion, lr / 3, unclipped", None, False),
         (f"the same, momentum emptied at step {EARLY_STEPS}", None, True),
         ("Lion, lr / 3, clipped at 1", 1, False),
+        (f"the same, momentum emptied at step {EARLY_STEPS}", 1, True),
         ("Lion, lr / 3, clipped at 0.1", 0.1, False),
     ]:
         losses, *shares = zip(*(demo_usual_lion(clip, empty, seed) for seed in SEEDS), strict=True)
         print_row(label, mean_and_range(losses), ", ".join(f"{fmean(share):.0%}" for share in shares))
+    for divisor, beta2 in [(5, 0.99), (3, 0.95), (5, 0.95)]:
+        losses = [demo_clipped_lion(divisor, beta2, seed) for seed in SEEDS]
+        print_row(f"Lion, lr / {divisor}, clipped at 1, beta2 {beta2}", mean_and_range(losses), "")
     print_row("Lion, translated", mean_and_range([demo_translated_lion(seed) for seed in SEEDS]), "")
 
 
