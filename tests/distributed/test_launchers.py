@@ -53,7 +53,8 @@ def network():
 def _through_accelerate():
     from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 
-    os.environ |= {"WORLD_SIZE": "2"} | dict.fromkeys(("RANK", "LOCAL_RANK"), str(dist.get_rank()))
+    os.environ |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "2")
+    os.environ |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(dist.get_rank()))
     accelerator = Accelerator(cpu=True)
     # accelerate chooses FSDP only on accelerators. Told to, it runs the same code on a CPU.
     accelerator.state.distributed_type = DistributedType.FSDP

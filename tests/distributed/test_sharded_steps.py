@@ -84,13 +84,16 @@ _PLACED = [
     ((65, 96), [Shard(0), Shard(0)]),
     ((35, 128), [Shard(1), Shard(0)]),
     ((35, 128), [_StridedShard(1, split_factor=2), Shard(1)]),  # FSDP on the dimension of tensor parallel
-    ((64, 96), [Replicate(), _StridedShard(0, split_factor=2)]),  # two matrices packed into one
-    ((35, 128), [Shard(0), _StridedShard(1, split_factor=2)]),
     ((15, 64, 1, 5), [Shard(0), Shard(1)]),  # blocks that span dimensions
     ((64, 64), [Replicate(), Replicate()]),
     ((3, 1), [Shard(0), Shard(1)]),
     ((3,), [Shard(0), Shard(0)]),
 ]
+if torch.__version__ >= "2.13":  # torch 2.11 cannot gather two matrices that are packed into one.
+    _PLACED += [
+        ((64, 96), [Replicate(), _StridedShard(0, split_factor=2)]),
+        ((35, 128), [Shard(0), _StridedShard(1, split_factor=2)]),
+    ]
 
 
 def _any_placement(rule, storage, options):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from table import RULES, STORAGES, each_pairing
+from table import RULES, STORAGES, each_pairing, train, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ravine._backends.eager import backend as eager
@@ -52,3 +52,17 @@ def test_a_step_under_cuda_graph_capture_is_refused(monkeypatch):
     optimizer = RULES["Lion"].build([torch.zeros(3, requires_grad=True)])
     with pytest.raises(RuntimeError, match="CUDA graph"):
         optimizer._step_all()
+
+
+@each_pairing(1)
+def test_the_devices_path_gives_the_cpus_bits(name, storage, monkeypatch):
+    dtype, formats = STORAGES[storage]
+
+    def trained():
+        params = weights([(64, 64), (5,)], dtype)
+        train(RULES[name].build(params, backend="eager", **formats), range(3))
+        return params
+
+    on_a_cpu, steps = trained(), eager._steps
+    monkeypatch.setattr(eager, "_steps", lambda kernel, reuses_memory: steps(kernel, False))
+    torch.testing.assert_close(trained(), on_a_cpu, rtol=0, atol=0)

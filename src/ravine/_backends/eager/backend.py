@@ -1,4 +1,4 @@
-"""Interprets a kernel. Temporaries are used again and again, so that they stay in cache."""
+"""Interprets a kernel. On a CPU, temporaries are used again and again, so that they stay in cache."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ class _Step(NamedTuple):
     replaces: int | None  # a load that nothing needs afterwards, and over which the result is to be stored
 
 
-def _steps(kernel: Kernel) -> Iterator[_Step]:
+def _steps(kernel: Kernel, reuses_memory: bool) -> Iterator[_Step]:
     code = kernel.instructions
     last_use = {arg: number for number, step in enumerate(code) for arg in step.args}
     viewed = {step.args[0] for step in code if step.op in VIEWS}
@@ -51,7 +51,7 @@ def _steps(kernel: Kernel) -> Iterator[_Step]:
         )
         if is_source or (step.op != "block_max" and full.intersection(step.args)):
             full.add(number)
-    writers = {number for number in full if code[number].op in WRITERS}
+    writers = {number for number in full if reuses_memory and code[number].op in WRITERS}
     for number, step in enumerate(code):
         if step.op not in ("const", "scalar"):
             spent = [
@@ -71,7 +71,8 @@ class _EagerLaunch:
             for number, step in enumerate(kernel.instructions)
             if step.op == "const"
         }
-        self._steps = list(_steps(kernel))
+        # Other devices' allocators reuse memory themselves, and not all take a CPU scalar with `out=`.
+        self._steps = list(_steps(kernel, reuses_memory=device.type == "cpu"))
         self._scalars = [(n, step) for n, step in enumerate(kernel.instructions) if step.op == "scalar"]
 
     def __call__(self, arrays: Sequence[Array], scalars: Scalars) -> None:
