@@ -66,7 +66,7 @@ def main():
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % args.every == 0:
+        if step % args.every == 0 or step == args.steps:
             dist.all_reduce(mean := loss.detach() / ranks)
             if rank == 0:
                 print(f"step {step}: loss {mean:.4f}", flush=True)
