@@ -4,7 +4,6 @@ import re
 import subprocess
 
 import pytest
-from packaging.version import Version
 from table import RULES, STORAGES, each_pairing, params_of, weights
 
 from ravine._expressions.kernel import Access
@@ -37,10 +36,7 @@ def assert_spills_nothing(binary, folder):
     (folder / "kernel.cubin").write_bytes(binary.asm["cubin"])
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
     usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    stack, local = map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))
-    # The assembler that comes with Triton 3.6 keeps a few words of some kernels on the stack.
-    assert stack <= (0 if Version(triton.__version__) >= Version("3.9") else 16)
-    assert local == 0
+    assert re.findall(r"(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"]
 
 
 def assert_wide_accesses(kernel, ptx):

@@ -17,6 +17,8 @@ from ravine._backends.triton.source import THREADS
 # Takes the number of tiles, and the tables of tiles, tensors and scalars.
 Launcher = Callable[[int, Tensor, Tensor, Tensor], None]
 _SIGNATURE = {"tiles": "*i64", "tensors": "*i64", "scalars": "*i32"}
+# Without a stated limit, ptxas spills a few registers wherever that fits one more block on a multiprocessor.
+_MOST_REGISTERS = 255
 
 
 def _add(a, b):  # type: ignore[no-untyped-def]
@@ -46,6 +48,8 @@ def binary(source: str, target: Any) -> Any:
         "sanitize_overflow": False,  # lets integers wrap,
         "enable_reflect_ftz" if target.backend == "cuda" else "allow_flush_denorm": False,  # keeps denormals.
     }
+    if target.backend == "cuda":
+        options["maxnreg"] = _MOST_REGISTERS
     return triton.compile(ASTSource(function, _SIGNATURE), target=target, options=options)
 
 
