@@ -46,22 +46,22 @@ def demo_adamw(seed):
     return train(text_task(), lambda model: torch_adamw(model, ADAMW_LR), seed=seed, clip=1).final_loss
 
 
+def lion(model, divisor=3, beta2=BETAS[1]):
+    """By default, the usual advice."""
+    return ravine.Lion(
+        model.parameters(), ADAMW_LR / divisor, (BETAS[0], beta2), weight_decay=WEIGHT_DECAY * divisor
+    )
+
+
 @recorded
 def demo_usual_lion(clip, empty, seed):
-    def build(model):
-        return ravine.Lion(model.parameters(), lr=ADAMW_LR / 3, betas=BETAS, weight_decay=WEIGHT_DECAY * 3)
-
     probe = EarlyShare(empty)
-    return [train(text_task(), build, seed=seed, clip=clip, after_step=probe).final_loss, *probe.shares]
+    return [train(text_task(), lion, seed=seed, clip=clip, after_step=probe).final_loss, *probe.shares]
 
 
 @recorded
 def demo_clipped_lion(divisor, beta2, seed):
-    def build(model):
-        options = {"lr": ADAMW_LR / divisor, "betas": (0.9, beta2), "weight_decay": WEIGHT_DECAY * divisor}
-        return ravine.Lion(model.parameters(), **options)
-
-    return train(text_task(), build, seed=seed, clip=1).final_loss
+    return train(text_task(), lambda model: lion(model, divisor, beta2), seed=seed, clip=1).final_loss
 
 
 @recorded

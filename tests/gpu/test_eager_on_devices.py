@@ -59,9 +59,7 @@ def test_the_devices_path_gives_the_cpus_bits(name, storage, monkeypatch):
     dtype, formats = STORAGES[storage]
 
     def trained():
-        params = weights([(64, 64), (5,)], dtype)
-        train(RULES[name].build(params, backend="eager", **formats), range(3))
-        return params
+        return train(RULES[name].build(weights([(64, 64), (5,)], dtype), backend="eager", **formats), 3)
 
     on_a_cpu, steps = trained(), eager._steps
     monkeypatch.setattr(eager, "_steps", lambda kernel, reuses_memory: steps(kernel, False))

@@ -17,8 +17,10 @@ from ravine._backends.triton.source import THREADS
 # Takes the number of tiles, and the tables of tiles, tensors and scalars.
 Launcher = Callable[[int, Tensor, Tensor, Tensor], None]
 _SIGNATURE = {"tiles": "*i64", "tensors": "*i64", "scalars": "*i32"}
-# Without a stated limit, ptxas spills a few registers wherever that fits one more block on a multiprocessor.
-_MOST_REGISTERS = 255
+# Both keep denormals, as every back end does. Without a stated limit of registers, ptxas spills a few
+# wherever that fits one more block on a multiprocessor.
+_CUDA_OPTIONS = {"enable_reflect_ftz": False, "maxnreg": 255}
+_ROCM_OPTIONS = {"allow_flush_denorm": False}
 
 
 def _add(a, b):  # type: ignore[no-untyped-def]
@@ -45,11 +47,9 @@ def binary(source: str, target: Any) -> Any:
         "num_warps": THREADS // target.warp_size,
         "num_stages": 1,
         "enable_fp_fusion": False,  # Every back end rounds a product before adding to it,
-        "sanitize_overflow": False,  # lets integers wrap,
-        "enable_reflect_ftz" if target.backend == "cuda" else "allow_flush_denorm": False,  # keeps denormals.
+        "sanitize_overflow": False,  # and lets integers wrap.
+        **(_CUDA_OPTIONS if target.backend == "cuda" else _ROCM_OPTIONS),
     }
-    if target.backend == "cuda":
-        options["maxnreg"] = _MOST_REGISTERS
     return triton.compile(ASTSource(function, _SIGNATURE), target=target, options=options)
 
 
