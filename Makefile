@@ -28,10 +28,9 @@ lint: .venv/development
 bench: .venv/development
 	$(BIN)/ravine bench
 
-# Installs nothing: it runs with the machine's own Python, torch and Triton.
+# Installs nothing: it runs with the machine's own Python, torch, Triton and NumPy.
 gpu-check:
-	PYTHONPATH=src $(PYTHON) -m pytest -q tests/gpu
-	PYTHONPATH=src $(PYTHON) -m ravine bench --device cuda
+	PYTHONPATH=src:tests:$$PYTHONPATH $(PYTHON) -m gpu_check $(ARGS)
 
 .venv/runtime: pyproject.toml
 	$(PYTHON) -m venv .venv

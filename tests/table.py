@@ -4,7 +4,6 @@ import io
 import itertools
 from typing import NamedTuple
 
-import pytest
 import torch
 
 from ravine import _rules as rules
@@ -64,25 +63,6 @@ STORAGES = {
 }
 # Blocks of 32 and of 16, a vector with a tail, a stack of matrices, and a scalar.
 SHAPES = ((64, 96), (96, 48), (37,), (2, 17, 19), ())
-
-each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
-each_format = pytest.mark.parametrize("state_format", FORMATS)
-each_backend = pytest.mark.parametrize("backend", BACKENDS)
-each_storage = pytest.mark.parametrize(("dtype", "storage"), STORAGES.values(), ids=STORAGES)
-
-
-def each_pairing(usual):
-    """Every rule in every storage, for slow tests. Each rule has `usual` of them; the rest are exhaustive."""
-    cases = [
-        pytest.param(
-            name,
-            storage,
-            marks=() if (column - row) % len(STORAGES) in (0, 3)[:usual] else pytest.mark.exhaustive,
-        )
-        for row, name in enumerate(RULES)
-        for column, storage in enumerate(STORAGES)
-    ]
-    return pytest.mark.parametrize(("name", "storage"), cases)
 
 
 def weights(shapes=SHAPES, dtype=torch.float32, seed=0):

@@ -6,7 +6,8 @@ from collections import UserList
 import numpy as np
 import pytest
 import torch
-from table import RULES, assert_equal, each_rule, flat, params_of, through_a_file, train, weights
+from marks import each_rule
+from table import RULES, assert_equal, flat, params_of, through_a_file, train, weights
 
 import ravine
 

@@ -5,18 +5,8 @@ import pickle
 
 import pytest
 import torch
-from table import (
-    RULES,
-    SHAPES,
-    assert_equal,
-    assert_follows,
-    each_rule,
-    each_storage,
-    params_of,
-    through_a_file,
-    train,
-    weights,
-)
+from marks import each_rule, each_storage
+from table import RULES, SHAPES, assert_equal, assert_follows, params_of, through_a_file, train, weights
 
 import ravine
 

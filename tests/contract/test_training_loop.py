@@ -2,18 +2,8 @@
 
 import pytest
 import torch
-from table import (
-    RULES,
-    assert_equal,
-    assert_follows,
-    each_backend,
-    each_rule,
-    flat,
-    gradient,
-    params_of,
-    train,
-    weights,
-)
+from marks import each_backend, each_rule
+from table import RULES, assert_equal, assert_follows, flat, gradient, params_of, train, weights
 from torch.optim import lr_scheduler
 
 import ravine

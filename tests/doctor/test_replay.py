@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from marks import each_rule
 from patient import kinds
-from table import RULES, STORAGES, each_rule, gradient, weights
+from table import RULES, STORAGES, gradient, weights
 from torch import nn
 
 import ravine

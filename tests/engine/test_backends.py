@@ -8,17 +8,8 @@ import torch
 from guards import assert_same, guarded_run
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from table import (
-    RULES,
-    STORAGES,
-    assert_equal,
-    each_backend,
-    each_rule,
-    each_storage,
-    params_of,
-    train,
-    weights,
-)
+from marks import each_backend, each_rule, each_storage
+from table import RULES, STORAGES, assert_equal, params_of, train, weights
 
 import ravine
 from ravine._backends import select

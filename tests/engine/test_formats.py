@@ -4,18 +4,8 @@ import math
 
 import pytest
 import torch
-from table import (
-    RULES,
-    assert_equal,
-    assert_follows,
-    each_backend,
-    each_format,
-    each_rule,
-    gradient,
-    params_of,
-    train,
-    weights,
-)
+from marks import each_backend, each_format, each_rule
+from table import RULES, assert_equal, assert_follows, gradient, params_of, train, weights
 from torch import nn
 
 import ravine

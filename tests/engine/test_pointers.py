@@ -5,7 +5,8 @@ import weakref
 
 import pytest
 import torch
-from table import RULES, assert_equal, each_backend, each_rule, params_of, train, weights
+from marks import each_backend, each_rule
+from table import RULES, assert_equal, params_of, train, weights
 
 import ravine
 

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from ravine._backends import select
 
@@ -12,10 +11,3 @@ def interpreter(monkeypatch):
     select._load.cache_clear()
     yield
     select._load.cache_clear()
-
-
-@pytest.fixture
-def gpu():
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    return torch.device("cuda", torch.cuda.current_device())

@@ -4,7 +4,8 @@ import re
 import subprocess
 
 import pytest
-from table import RULES, STORAGES, each_pairing, params_of, weights
+from marks import each_pairing
+from table import RULES, STORAGES, params_of, weights
 
 from ravine._expressions.kernel import Access
 
@@ -13,6 +14,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from ravine._backends.triton import build, source  # noqa: E402
 
+TUNING = source.Tuning()
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
@@ -28,8 +30,8 @@ def kernels(name, storage):
 
 
 def compiled(kernel, target, widths=None):
-    widest = source.STRIP if source.has_rows(kernel) else source.PATCH
-    return build.binary(source.source(kernel, widths or (widest,)), TARGETS[target])
+    widest = source.STRIP if source.has_rows(kernel) else TUNING.patch
+    return build.binary(source.source(kernel, widths or (widest,), TUNING.patch), TARGETS[target], TUNING)
 
 
 def assert_spills_nothing(binary, folder):
@@ -67,4 +69,4 @@ def test_kernels_compile(name, storage, target, tmp_path):
 def test_a_kernel_with_a_path_for_every_width_spills_nothing(tmp_path):
     (kernel,) = kernels("AdamW", "bf16-8bit")
     assert {operand.dtype for operand in kernel.operands} == {"bfloat16", "int8", "uint8"}
-    assert_spills_nothing(compiled(kernel, "sm_90", (32, 64, source.STRIP, source.PATCH)), tmp_path)
+    assert_spills_nothing(compiled(kernel, "sm_90", (32, 64, source.STRIP, TUNING.patch)), tmp_path)

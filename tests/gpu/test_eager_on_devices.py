@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from table import RULES, STORAGES, each_pairing, train, weights
+from marks import each_pairing
+from table import RULES, STORAGES, train, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ravine._backends.eager import backend as eager

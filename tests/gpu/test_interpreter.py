@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 import torch
 from guards import assert_same, guarded_run
-from table import RULES, STORAGES, assert_equal, each_pairing, params_of, train, weights
+from marks import each_pairing
+from table import RULES, STORAGES, assert_equal, params_of, train, weights
 
 import ravine
 from ravine._backends import select

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from marks import each_backend
 from peers import timm_optim
-from table import RULES, SHAPES, assert_follows, each_backend, gradient, params_of, train, weights
+from table import RULES, SHAPES, assert_follows, gradient, params_of, train, weights
 
 import ravine
 

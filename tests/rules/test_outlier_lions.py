@@ -5,7 +5,8 @@ from statistics import fmean
 import lion_pytorch
 import pytest
 import torch
-from table import assert_follows, each_backend, gradient, through_a_file, weights
+from marks import each_backend
+from table import assert_follows, gradient, through_a_file, weights
 
 from ravine._rules import AdaLRLion, ClipLion
 

@@ -5,7 +5,8 @@ import warnings
 
 import pytest
 import torch
-from table import RULES, assert_equal, assert_follows, each_backend, each_format, train, weights
+from marks import each_backend, each_format
+from table import RULES, assert_equal, assert_follows, train, weights
 from torch import nn
 
 import ravine

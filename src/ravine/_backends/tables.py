@@ -28,7 +28,7 @@ Run = Callable[[Integers, NDArray[np.int32]], None]
 
 class TableBackend(abc.ABC):
     name: str
-    tile_size: ClassVar[int]
+    tile_size: int
     # Whether a tile writes each of its partial sums once, for rows too. If not, it adds to zeros,
     # and for a row straight to the result.
     writes_partials: ClassVar[bool] = False

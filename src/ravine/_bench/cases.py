@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 
 from ravine import _rules as rules
-from ravine._bench.shapes import IN_A_LOOP
 from ravine._rules.muon import muon_step
 
 
@@ -19,12 +18,19 @@ class Case(NamedTuple):
     peers: tuple[str, ...] = ()
     dtype: torch.dtype = torch.float32
     shapes: str | None = None  # None: the model's
+    in_backward: bool = False  # so the whole iteration is timed, the baseline's too
 
 
 class _MuonKernels(rules.Muon):
     """Muon without Newton-Schulz, whose matrix products are torch's and dwarf the rest."""
 
     _rule = staticmethod(partial(muon_step, orthogonalise=lambda update, group: update))
+
+
+def _stepping_in_backward(params: list[torch.Tensor]) -> torch.optim.Optimizer:
+    optimizer = rules.AdamW(params)
+    optimizer.step_in_backward()
+    return optimizer
 
 
 _ADAMW = ("torch foreach AdamW", "torch.compile AdamW")
@@ -62,10 +68,14 @@ CASES = {
     "lamb-10x-tensors": Case(rules.Lamb, 40, shapes="lora, 10x tensors"),
     "adamw-10x-weights": Case(rules.AdamW, 28, shapes="lora, 10x weights"),
     "lamb-10x-weights": Case(rules.Lamb, 40, shapes="lora, 10x weights"),
-    "adamw-in-a-loop": Case(rules.AdamW, 28, shapes=IN_A_LOOP),
-    "lion-in-a-loop": Case(rules.Lion, 20, _LION, shapes=IN_A_LOOP),
+    "adamw-in-a-loop": Case(rules.AdamW, 28, shapes="loop"),
+    "lion-in-a-loop": Case(rules.Lion, 20, _LION, shapes="loop"),
+    "adamw-demo": Case(rules.AdamW, 28, shapes="demo"),
+    "adamw-host-10": Case(rules.AdamW, 28, shapes="host, 10 tensors"),
     "adamw-host": Case(rules.AdamW, 28, shapes="host"),
     "lamb-host": Case(rules.Lamb, 40, shapes="host"),
+    "adamw-host-experts": Case(rules.AdamW, 28, shapes="host, experts"),
+    "adamw-host-backward": Case(_stepping_in_backward, 28, shapes="host, whole iteration", in_backward=True),
     "lion-eager": Case(partial(rules.Lion, backend="eager"), 20, _LION),
     "lamb-eager": Case(partial(rules.Lamb, backend="eager"), 40, _LAMB),
     "prodigy-eager": Case(partial(rules.Prodigy, backend="eager"), 48, ("prodigyopt",)),

@@ -27,6 +27,17 @@ class Peer(NamedTuple):
             optimizer.step = torch.compile(optimizer.step)
         return optimizer  # type: ignore[no-any-return]
 
+    def fault(self, like: torch.Tensor) -> str | None:
+        """Why it cannot step such a tensor: not every peer has a kernel for every device and version."""
+        param = torch.nn.Parameter(like.new_ones(64, 64))
+        param.grad = torch.ones_like(param)
+        try:
+            if optimizer := self._replace(compiled=False).build([param]):
+                optimizer.step()
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return None
+
 
 _FUSED, _SMALL_LR = (("fused", True),), (("lr", 1e-4),)
 BASELINE = Peer("torch.optim", "AdamW", _FUSED)

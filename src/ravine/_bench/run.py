@@ -9,7 +9,7 @@ import torch
 
 from ravine._bench.cases import CASES
 from ravine._bench.peers import BASELINE, PEERS
-from ravine._bench.shapes import SHAPES, workload
+from ravine._bench.shapes import SHAPES, iterate, largest_model, workload
 from ravine._bench.timing import Stream, interleaved
 from ravine._demo.comparison import state_bytes
 
@@ -24,14 +24,23 @@ class Row:
     shapes: str
     tensors: int
     weights: int
-    seconds: float
+    seconds: float  # the longer of the next two, since the host and a GPU work side by side
+    kernel: float
+    host: float
     t: float
+    t_kernel: float
+    t_host: float
     floor: float  # the bytes that the rule must move, over the measured bandwidth
     bandwidth: float  # bytes a second
     state_bytes: int
     first_step: float
     peers: dict[str, float]
     peers_first_step: dict[str, float]
+    failed_peers: dict[str, str]
+
+
+def default_model(device: torch.device) -> str:
+    return largest_model(torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else "gpt2"
 
 
 class Bench:
@@ -52,31 +61,46 @@ class Bench:
     def row(self, name: str) -> Row:
         case = CASES[name]
         shapes = case.shapes or self._model
-        params, before_step = self._workload(shapes, case.dtype)
+        # Hooks in the backward pass would step the baseline's parameters too.
+        params, before_step = (
+            workload(shapes, case.dtype, self._device)
+            if case.in_backward
+            else self._workload(shapes, case.dtype)
+        )
         start = [param.detach().clone() for param in params]
         ours = case.build(params)
-        built = {label: self._peers[label].build(params) for label in case.peers if label in self._peers}
+        faults = {label: self._peers[label].fault(params[0]) for label in case.peers if label in self._peers}
+        built = {label: self._peers[label].build(params) for label, fault in faults.items() if not fault}
         peers = {label: optimizer for label, optimizer in built.items() if optimizer}
         contestants = {"T": self._baseline(shapes), "ravine": ours, **peers}
-        work: dict[str, Callable[[], object]] = {label: o.step for label, o in contestants.items() if o}
-        times = interleaved({"stream": self._stream, **work}, before_step, self._device, self._seconds)
+        work: dict[str, Callable[[], object]] = {
+            label: functools.partial(iterate, optimizer) if case.in_backward else optimizer.step
+            for label, optimizer in contestants.items()
+            if optimizer
+        }
+        times = interleaved(self._stream, work, before_step, self._seconds)
         with torch.no_grad():  # A gradient that never changes sends the self-tuning rules far away.
             for param, original in zip(params, start, strict=True):
                 param.copy_(original)
 
         weights = sum(param.numel() for param in params)
-        bandwidth = self._stream.bytes_moved / times["stream"].seconds
+        bandwidth = self._stream.bytes_moved / times["stream"].kernel
         return Row(
             case=name,
             shapes=shapes,
             tensors=len(params),
             weights=weights,
             seconds=times["ravine"].seconds,
+            kernel=times["ravine"].kernel,
+            host=times["ravine"].host,
             t=times["T"].seconds,
+            t_kernel=times["T"].kernel,
+            t_host=times["T"].host,
             floor=case.bytes_moved * weights / bandwidth,
             bandwidth=bandwidth,
             state_bytes=state_bytes(ours),
             first_step=times["ravine"].first,
             peers={label: times[label].seconds for label in peers},
             peers_first_step={label: times[label].first for label in peers},
+            failed_peers={label: fault for label, fault in faults.items() if fault},
         )

@@ -1,5 +1,7 @@
 """The parameters that the benchmark steps."""
 
+import math
+import random
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -7,10 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ravine._demo.text import BYTE_VALUES, ByteGPT, next_byte_loss
+from ravine._demo.text import ByteGPT, text_task
 
 Shapes = list[tuple[int, ...]]
-IN_A_LOOP = "loop"
+# Weights, gradients and state of ravine, the baseline and two peers, and their temporaries.
+_BYTES_FOR_EACH_WEIGHT = 100
+_SMALL = (8, 16)  # next to no arithmetic, which leaves the host's time
+_SHARE_OF_EXPERTS_USED = 0.7
 
 
 def _gpt(width: int, layers: int) -> Shapes:
@@ -19,15 +24,30 @@ def _gpt(width: int, layers: int) -> Shapes:
     return [(50257, width), (1024, width), *layer * layers, (width,), (width,)]
 
 
-SHAPES: dict[str, Shapes] = {
-    "gpt2": _gpt(768, 12),  # 124M weights
+MODELS: dict[str, Shapes] = {
     "1b": _gpt(2048, 18),
+    "350m": _gpt(1024, 24),
+    "gpt2": _gpt(768, 12),  # 124M weights
+    "30m": _gpt(384, 6),
     "tiny": _gpt(64, 2)[1:],
+}
+SHAPES: dict[str, Shapes] = {
+    **MODELS,
     "lora": [(16, 768), (768, 16)] * 250,
     "lora, 10x tensors": [(16, 768), (768, 16)] * 2500,
     "lora, 10x weights": [(160, 768), (768, 160)] * 250,
-    "host": [(16,)] * 1000,  # next to no arithmetic, which leaves the time spent around it
+    "host": [_SMALL] * 1000,
+    "host, 10 tensors": [_SMALL] * 10,
+    "host, experts": [_SMALL] * 500,
+    "host, whole iteration": [_SMALL] * 200,
 }
+# The width and depth of a GPT that learns the demo's text, and the shape of its batches.
+_TRAINED = {"loop": (512, 4, 1, 32), "demo": (128, 2, 16, 64)}
+
+
+def largest_model(free_bytes: int) -> str:
+    sizes = {name: _BYTES_FOR_EACH_WEIGHT * sum(map(math.prod, shapes)) for name, shapes in MODELS.items()}
+    return next((name for name, size in sizes.items() if size <= free_bytes), "tiny")
 
 
 class Workload(NamedTuple):
@@ -35,20 +55,40 @@ class Workload(NamedTuple):
     before_step: Callable[[], object] = lambda: None
 
 
-def _backward(model: torch.nn.Module, batch: Tensor) -> None:
-    model.zero_grad()
-    next_byte_loss(model, batch).backward()
+def _trained(width: int, layers: int, batch_size: int, context: int, like: Tensor) -> Workload:
+    """Each step meets new gradients, a used cache and torch's spinning threads."""
+    model, task = ByteGPT(width, layers=layers).to(like), text_task(batch_size=batch_size, context=context)
+    batches = iter(task.train_batches)
+
+    def backward() -> None:
+        model.zero_grad()
+        task.loss(model, next(batches).to(like.device)).backward()
+
+    return Workload(list(model.parameters()), backward)
+
+
+def _route(params: list[Tensor], grads: list[Tensor | None], generator: random.Random) -> None:
+    used = set(generator.sample(range(len(params)), round(_SHARE_OF_EXPERTS_USED * len(params))))
+    for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
+        param.grad = grad if index in used else None
 
 
 def workload(shapes: str, dtype: torch.dtype, device: torch.device) -> Workload:
+    if shapes in _TRAINED:
+        return _trained(*_TRAINED[shapes], torch.empty(0, dtype=dtype, device=device))
     generator = torch.Generator(device).manual_seed(0)
-    if shapes == IN_A_LOOP:  # Each step meets new gradients, a used cache and torch's spinning threads.
-        model = ByteGPT(width=512, layers=4).to(device, dtype)
-        batch = torch.randint(BYTE_VALUES, (1, 33), generator=generator, device=device)
-        return Workload(list(model.parameters()), partial(_backward, model, batch))
     params: list[Tensor] = []
     for shape in SHAPES[shapes]:
         weight, grad = (torch.randn(shape, generator=generator, device=device) for _ in range(2))
         params.append(torch.nn.Parameter((0.02 * weight).to(dtype)))
         params[-1].grad = (1e-3 * grad).to(dtype)
+    if shapes == "host, experts":
+        return Workload(params, partial(_route, params, [param.grad for param in params], random.Random(0)))
     return Workload(params)
+
+
+def iterate(optimizer: torch.optim.Optimizer) -> None:
+    """A whole iteration, with passes so cheap that the optimizer's share is as large as it can be."""
+    optimizer.zero_grad()
+    torch.stack(optimizer.param_groups[0]["params"]).square().sum().backward()
+    optimizer.step()

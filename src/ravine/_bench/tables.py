@@ -27,14 +27,16 @@ def step_table(rows: Sequence[Row]) -> Table:
     table = _table(caption, "ms", "T", "Share of bandwidth", "State B/weight")
     table.add_column("Peers")
     for row in rows:
-        share = f"{row.floor / row.seconds:.0%}"
+        share = f"{row.floor / row.kernel:.0%}"
         table.add_row(
             row.case,
-            f"{1e3 * row.seconds:.1f}",
+            f"{1e3 * row.seconds:.2f}",
             f"{row.seconds / row.t:.2f}",
-            f"{1e6 * row.seconds / row.tensors:.1f} µs/tensor" if row.shapes == "host" else share,
+            f"{1e6 * row.host / row.tensors:.1f} µs/tensor" if row.shapes.startswith("host") else share,
             f"{row.state_bytes / row.weights:.2f}",
-            "\n".join(_peer(row, label) for label in row.peers),
+            "\n".join(
+                [*(_peer(row, label) for label in row.peers), *map("{} fails".format, row.failed_peers)]
+            ),
         )
     return table
 

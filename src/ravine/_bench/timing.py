@@ -3,6 +3,7 @@
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ import torch
 from ravine._demo.training import clock
 from ravine._engine.memory import zeros
 
+Work = Callable[[], object]
 FEWEST_ROUNDS = 3
+_CYCLES_A_SECOND = 3e9  # more than any GPU's clock
 _FIRST_STEP = """
 import sys, time, torch
 weights = [torch.nn.Parameter(torch.ones(s, device=sys.argv[2])) for s in ((256, 256), (256,))]
@@ -21,46 +24,21 @@ torch.optim.AdamW(weights).step()
 start = time.perf_counter()
 import ravine
 ravine.create(sys.argv[1], weights).step()
+weights[0].sum().item()
 print(time.perf_counter() - start)
 """
 
 
 class Timing(NamedTuple):
-    seconds: float  # the median
+    """Medians, in seconds. On a CPU the first two are the same."""
+
+    kernel: float  # the device's time, when it never has to wait for the host
+    host: float  # until the call returns
     first: float  # the first call, which allocates and compiles
 
-
-def _timed(work: Callable[[], object], before: Callable[[], object], device: torch.device) -> float:
-    before()
-    start = clock(device)
-    work()
-    return clock(device) - start
-
-
-def in_lockstep(
-    work: Sequence[Callable[[], object]], rounds: int, barrier: Callable[[], object]
-) -> list[float]:
-    """The median times, where all ranks must make the same calls."""
-    samples = [[_timed(each, barrier, torch.device("cpu")) for each in work] for _ in range(rounds)]
-    return list(map(statistics.median, zip(*samples, strict=True)))
-
-
-def interleaved(
-    work: Mapping[str, Callable[[], object]],
-    before: Callable[[], object],
-    device: torch.device,
-    seconds: float,
-) -> dict[str, Timing]:
-    """Each contestant runs for about `seconds`, and at least three times. `before` is not timed."""
-    first = {name: _timed(function, before, device) for name, function in work.items()}
-    samples: dict[str, list[float]] = {name: [] for name in work}
-    while due := [name for name, own in samples.items() if len(own) < FEWEST_ROUNDS or sum(own) < seconds]:
-        # The fast ones keep each other company to the end: their ratios are the ones that count.
-        slowest = max(samples[name][-1] if samples[name] else float("inf") for name in due)
-        for name, own in samples.items():
-            if name in due or own[-1] < 3 * slowest:
-                own.append(_timed(work[name], before, device))
-    return {name: Timing(statistics.median(own), first[name]) for name, own in samples.items()}
+    @property
+    def seconds(self) -> float:
+        return max(self.kernel, self.host)
 
 
 class Stream:
@@ -68,8 +46,9 @@ class Stream:
     there it is a product in place, on huge pages as ravine's state is."""
 
     def __init__(self, device: torch.device, elements: int) -> None:
+        self.device = device
         self._target = zeros((elements,), None, torch.float32, device)
-        self._source = self._target if self._target.is_cpu else self._target.clone()
+        self._source = self._target if self._target.is_cpu else self._target.clone().normal_()
         self.bytes_moved = 2 * self._source.nbytes
 
     def __call__(self) -> None:
@@ -77,6 +56,56 @@ class Stream:
             self._target.mul_(0.5)
         else:
             self._target.copy_(self._source)
+
+
+def _wall_times(work: Work, before: Work, device: torch.device) -> tuple[float, float]:
+    """Until the device has finished, and until the call has returned."""
+    before()
+    start = clock(device)
+    work()
+    returned = time.perf_counter()
+    return (returned if device.type == "cpu" else clock(device)) - start, returned - start
+
+
+def _sample(work: Work, before: Work, device: torch.device) -> tuple[float, float]:
+    """Kernel time and host time."""
+    finished, host = _wall_times(work, before, device)
+    if device.type != "cuda":
+        return finished, host
+    before()
+    with torch.cuda.device(device):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(int(_CYCLES_A_SECOND * (host + 2e-4)))  # The host queues the whole step meanwhile.
+        start.record()
+        work()
+        end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3, host
+
+
+def in_lockstep(work: Sequence[Work], rounds: int, barrier: Work) -> list[float]:
+    """The median times, where all ranks must make the same calls."""
+    samples = [[_sample(each, barrier, torch.device("cpu"))[0] for each in work] for _ in range(rounds)]
+    return list(map(statistics.median, zip(*samples, strict=True)))
+
+
+def interleaved(stream: Stream, steps: Mapping[str, Work], before: Work, seconds: float) -> dict[str, Timing]:
+    """The stream and each step run for about `seconds`, and at least three times. `before` is not timed."""
+    work: dict[str, Work] = {"stream": stream, **steps}
+    device = stream.device
+    first = {name: _wall_times(function, before, device)[0] for name, function in work.items()}
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in work}
+    spent = dict.fromkeys(work, 0.0)
+    while due := [name for name, own in samples.items() if len(own) < FEWEST_ROUNDS or spent[name] < seconds]:
+        # The fast ones keep each other company to the end: their ratios are the ones that count.
+        slowest = max(max(samples[name][-1]) if samples[name] else float("inf") for name in due)
+        for name, own in samples.items():
+            if name in due or max(own[-1]) < 3 * slowest:
+                start = time.perf_counter()
+                own.append(_sample(work[name], before, device))
+                spent[name] += time.perf_counter() - start
+    medians = {name: map(statistics.median, zip(*own, strict=True)) for name, own in samples.items()}
+    return {name: Timing(kernel, host, first[name]) for name, (kernel, host) in medians.items()}
 
 
 def first_step_seconds(name: str, device: torch.device) -> float:

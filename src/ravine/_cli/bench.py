@@ -11,14 +11,14 @@ from rich.console import Console
 from rich.progress import track
 
 from ravine._bench.cases import CASES
-from ravine._bench.run import Bench
+from ravine._bench.run import Bench, default_model
+from ravine._bench.shapes import MODELS
 from ravine._bench.sharded import SHARDED_CASES, sharded_rows
 from ravine._bench.tables import sharded_table, step_table
 from ravine._bench.timing import first_step_seconds
 from ravine._cli.errors import user_errors
 from ravine._optimizer.options import suggest
 
-_MODELS = ("gpt2", "1b", "tiny")
 _STARTED = ("adamw", "adamw8bit", "lamb", "prodigy", "adafactor")
 
 
@@ -32,7 +32,10 @@ def _device(name: str) -> torch.device:
 def bench(
     cases: Annotated[list[str] | None, typer.Argument(help="Rows to time; all by default.")] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda, cuda:1, mps.")] = "cpu",
-    model: Annotated[str | None, typer.Option(help="Shapes: gpt2 (on a CPU), 1b (on CUDA) or tiny.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help=f"Shapes: {', '.join(MODELS)}. By default gpt2; on CUDA the largest that fits."),
+    ] = None,
     seconds: Annotated[float, typer.Option(min=0, help="Time to spend on each optimizer of a row.")] = 1.0,
     peers: Annotated[bool, typer.Option(help="Time the installed peers too.")] = True,
     compiled: Annotated[bool | None, typer.Option(help="Add a torch.compile'd peer; on for CUDA.")] = None,
@@ -43,8 +46,8 @@ def bench(
 ) -> None:
     """Time the step beside the installed peers, and against memory bandwidth."""
     target = _device(device)
-    model = model or ("1b" if target.type == "cuda" else "gpt2")
-    for word, choices in ((model, _MODELS), *((case, tuple(CASES)) for case in cases or ())):
+    model = model or default_model(target)
+    for word, choices in ((model, tuple(MODELS)), *((case, tuple(CASES)) for case in cases or ())):
         if word not in choices:
             raise typer.BadParameter(f"Unknown name {word!r}. {suggest(word, choices)}")
     console = Console(markup=False, highlight=False)

@@ -10,7 +10,7 @@ import triton
 from ravine._backends.interface import BackendUnavailableError, Integers
 from ravine._backends.tables import Run, TableBackend
 from ravine._backends.triton import build
-from ravine._backends.triton.source import PATCH, STRIP, has_rows, patch_widths, source
+from ravine._backends.triton.source import STRIP, Tuning, has_rows, patch_widths, source
 from ravine._backends.triton.trial import Trial
 from ravine._backends.triton.uploads import TableRun
 from ravine._expressions.kernel import Kernel
@@ -38,29 +38,32 @@ class _Untried(TableBackend):
     """Launches kernels as they come. This is what a trial tries."""
 
     name = "triton"
-    tile_size = 8 * PATCH
     writes_partials = True
 
-    def __init__(self) -> None:
+    def __init__(self, tuning: Tuning) -> None:
+        self.tuning, self.tile_size = tuning, tuning.patches * tuning.patch
         self._launchers: dict[_Variant, build.Launcher] = {}
 
     def widest_tile(self, kernel: Kernel) -> int:
         return STRIP if has_rows(kernel) else self.tile_size
 
     def prepare(self, kernel: Kernel, tiles: Integers, device: torch.device) -> Run:
-        variant = kernel, patch_widths(kernel, tiles), device
+        variant = kernel, patch_widths(kernel, tiles, self.tuning.patch), device
         if variant not in self._launchers:
-            text = source(*variant[:2])
+            text = source(*variant[:2], self.tuning.patch)
             is_gpu = device.type == "cuda"
-            self._launchers[variant] = build.for_gpu(text, device) if is_gpu else build.for_interpreter(text)
+            self._launchers[variant] = (
+                build.for_gpu(text, device, self.tuning) if is_gpu else build.for_interpreter(text)
+            )
         return TableRun(self._launchers[variant], tiles, device)
 
 
 class TritonBackend(_Untried):
-    def __init__(self) -> None:
+    def __init__(self, tuning: Tuning = Tuning()) -> None:  # noqa: B008
+        super().__init__(tuning)
         if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
             raise BackendUnavailableError(f"it needs Triton 3.6 or later, not {triton.__version__}")
-        self._untried = _Untried()
+        self._untried = _Untried(tuning)
         self._faults: dict[_Variant, str | None] = {}
         self._lock = threading.Lock()  # Each GPU's backward hooks run on a thread of their own.
 
@@ -68,7 +71,7 @@ class TritonBackend(_Untried):
         kernel, widths, device = variant
         try:
             with _unavailable_on_failure():
-                Trial(kernel, widths).check(self._untried, device)
+                Trial(kernel, widths, self.tuning.patch).check(self._untried, device)
         except BackendUnavailableError as error:
             return str(error)
         return None
@@ -78,7 +81,7 @@ class TritonBackend(_Untried):
             raise BackendUnavailableError(
                 "it runs on CUDA and ROCm tensors, or with TRITON_INTERPRET=1 on CPU tensors instead"
             )
-        variant = kernel, patch_widths(kernel, tiles), device
+        variant = kernel, patch_widths(kernel, tiles, self.tuning.patch), device
         with self._lock:
             if variant not in self._faults:
                 self._faults[variant] = self._fault(variant)

@@ -12,15 +12,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import ASTSource
 
-from ravine._backends.triton.source import THREADS
+from ravine._backends.triton.source import Tuning
 
 # Takes the number of tiles, and the tables of tiles, tensors and scalars.
 Launcher = Callable[[int, Tensor, Tensor, Tensor], None]
 _SIGNATURE = {"tiles": "*i64", "tensors": "*i64", "scalars": "*i32"}
-# Both keep denormals, as every back end does. Without a stated limit of registers, ptxas spills a few
-# wherever that fits one more block on a multiprocessor.
-_CUDA_OPTIONS = {"enable_reflect_ftz": False, "maxnreg": 255}
-_ROCM_OPTIONS = {"allow_flush_denorm": False}
 
 
 def _add(a, b):  # type: ignore[no-untyped-def]
@@ -40,22 +36,24 @@ def _function(source: str, add: Any, larger: Any) -> Any:
     return names["ravine_stage"]
 
 
-def binary(source: str, target: Any) -> Any:
+def binary(source: str, target: Any, tuning: Tuning) -> Any:
     """Compiles for a `GPUTarget`, which need not be present. Triton keeps the result on disk."""
     function = triton.JITFunction(_function(source, triton.JITFunction(_add), triton.JITFunction(_larger)))
+    # Both keep denormals, as every back end does.
+    own = {"enable_reflect_ftz": False, "maxnreg": tuning.registers}
     options = {
-        "num_warps": THREADS // target.warp_size,
+        "num_warps": tuning.threads // target.warp_size,
         "num_stages": 1,
         "enable_fp_fusion": False,  # Every back end rounds a product before adding to it,
         "sanitize_overflow": False,  # and lets integers wrap.
-        **(_CUDA_OPTIONS if target.backend == "cuda" else _ROCM_OPTIONS),
+        **(own if target.backend == "cuda" else {"allow_flush_denorm": False}),
     }
     return triton.compile(ASTSource(function, _SIGNATURE), target=target, options=options)
 
 
-def for_gpu(source: str, device: torch.device) -> Launcher:
+def for_gpu(source: str, device: torch.device, tuning: Tuning) -> Launcher:
     with torch.cuda.device(device):
-        compiled = binary(source, triton.runtime.driver.active.get_current_target())
+        compiled = binary(source, triton.runtime.driver.active.get_current_target(), tuning)
 
     def launch(count: int, *tables: Tensor) -> None:
         with torch.cuda.device(device):

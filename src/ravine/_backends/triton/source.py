@@ -16,9 +16,7 @@ from ravine._backends.tiles import SHORTEST_ROW, Tile
 from ravine._backends.triton.operations import POINTEES, expression, narrowed, widened
 from ravine._expressions.kernel import Access, Instruction, Kernel
 
-THREADS = 128
 VECTOR = 8  # neighbours that a thread takes: 128 bits of bf16
-PATCH = THREADS * VECTOR
 # Patches with several rows work a column's values out once, and keep its sum in a register.
 STRIP = 256
 _UNIFORM, _BY_COLUMN, _BY_ELEMENT = range(3)
@@ -28,13 +26,26 @@ _READ, _WORK, _WRITE = range(3)
 _PHASES = {"load": _READ, "store": _WRITE, "sum": _WRITE}
 
 
+class Tuning(NamedTuple):
+    """Launch settings. `make gpu-check` times others beside these."""
+
+    threads: int = 128
+    patches: int = 8  # in a tile
+    # Without a stated limit, ptxas spills a few wherever that fits one more block on a multiprocessor.
+    registers: int = 255
+
+    @property
+    def patch(self) -> int:
+        return self.threads * VECTOR
+
+
 def has_rows(kernel: Kernel) -> bool:
     return any(operand.access in (Access.ROW, Access.COLUMN) for operand in kernel.operands)
 
 
-def patch_widths(kernel: Kernel, tiles: Integers) -> tuple[int, ...]:
+def patch_widths(kernel: Kernel, tiles: Integers, patch: int) -> tuple[int, ...]:
     """For each tile the narrowest that holds its rows, and for a tile of one row the widest."""
-    widths = (max(SHORTEST_ROW, kernel.block), 64, STRIP, PATCH)[: 3 if has_rows(kernel) else 4]
+    widths = (max(SHORTEST_ROW, kernel.block), 64, STRIP, patch)[: 3 if has_rows(kernel) else 4]
     choices = np.where(tiles[:, Tile.ROWS] > 1, np.searchsorted(widths[:-1], tiles[:, Tile.COLUMNS]), -1)
     return tuple(sorted({widths[choice] for choice in np.unique(choices)}))
 
@@ -242,7 +253,7 @@ def _prologue(kernel: Kernel) -> Iterator[str]:
             yield f"v{number} = {expression(step)}"
 
 
-def _paths(kernel: Kernel, widths: tuple[int, ...]) -> Iterator[str]:
+def _paths(kernel: Kernel, widths: tuple[int, ...], patch: int) -> Iterator[str]:
     if not _vectors(kernel):  # such as a stage with one value a tensor
         yield from _Path(kernel, 1, widths[-1] if has_rows(kernel) else SHORTEST_ROW, False).lines()
         return
@@ -250,15 +261,15 @@ def _paths(kernel: Kernel, widths: tuple[int, ...]) -> Iterator[str]:
     yield f"is_odd = (((start | stride | width) & {VECTOR - 1}) | (({addresses}) & 15)) != 0"
     yield "path = is_odd.to(tl.int32)" + "".join(f" + 2 * (width > {w}).to(tl.int32)" for w in widths[:-1])
     # Scalar accesses need more registers, and the neediest path sets the number for all.
-    odd = PATCH // 2 if kernel.block == 1 else STRIP
+    odd = patch // 2 if kernel.block == 1 else patch // 4
     for number, width in enumerate(widths):
         yield f"if path == {2 * number}:"
-        yield from _indented(_Path(kernel, PATCH // width, width, True).lines())
+        yield from _indented(_Path(kernel, patch // width, width, True).lines())
         yield f"if path == {2 * number + 1}:"
-        yield from _indented(_Path(kernel, max(odd // width, 1), min(width, odd), False).lines())
+        yield from _indented(_Path(kernel, max(odd // width, 1), min(width, max(odd, STRIP)), False).lines())
 
 
-def source(kernel: Kernel, widths: tuple[int, ...]) -> str:
+def source(kernel: Kernel, widths: tuple[int, ...], patch: int) -> str:
     """Defines `ravine_stage`, given `tl` and the combiners `add` and `larger`. No user's text gets in."""
-    body = _indented([*_prologue(kernel), *_paths(kernel, widths)])
+    body = _indented([*_prologue(kernel), *_paths(kernel, widths, patch)])
     return "\n".join(["def ravine_stage(tiles, tensors, scalars):", *body, ""])

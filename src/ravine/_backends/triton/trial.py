@@ -9,7 +9,7 @@ from torch import Tensor
 from ravine._backends.eager.backend import EAGER
 from ravine._backends.interface import Backend, BackendUnavailableError, Tensors
 from ravine._backends.transfer import upload
-from ravine._backends.triton.source import PATCH, VECTOR, has_rows
+from ravine._backends.triton.source import VECTOR, has_rows
 from ravine._expressions.kernel import Access, Grid, Kernel, Operand
 
 _CPU = torch.device("cpu")
@@ -17,16 +17,16 @@ _MARGIN = 32  # entries around each tensor, which must not change
 _SUM_TOLERANCE = 1e-4  # of the largest sum, since the order of addition differs
 
 
-def _grids(kernel: Kernel, widths: Sequence[int]) -> list[Grid]:
+def _grids(kernel: Kernel, widths: Sequence[int], patch: int) -> list[Grid]:
     """An aligned and an odd one for each width, both with a patch that is only partly filled."""
     if any(kernel.operands[index].access is Access.TENSOR for index in kernel.targets("store")):
         return [Grid(1, 1, 1)] * 2
     unit, grids = max(kernel.block, VECTOR), []
     for width in widths:
-        if width == PATCH:
-            shapes = [(1, 1, 2 * PATCH + unit), (1, 1, PATCH // 2 + 3 * kernel.block)]
+        if width == patch:
+            shapes = [(1, 1, 2 * patch + unit), (1, 1, patch // 2 + 3 * kernel.block)]
         else:
-            rows, matrices = PATCH // width, 1 + has_rows(kernel)
+            rows, matrices = patch // width, 1 + has_rows(kernel)
             shapes = [
                 (matrices, rows + 1, width),
                 (1, rows // 2 + 1, max(width - kernel.block, kernel.block)),
@@ -56,8 +56,8 @@ def _under_a_root(kernel: Kernel) -> set[int]:
 class Trial:
     """Random operands for every path of a kernel. It leaves torch's generators alone."""
 
-    def __init__(self, kernel: Kernel, widths: Sequence[int]) -> None:
-        self._kernel, self._grids = kernel, dict(enumerate(_grids(kernel, widths)))
+    def __init__(self, kernel: Kernel, widths: Sequence[int], patch: int) -> None:
+        self._kernel, self._grids = kernel, dict(enumerate(_grids(kernel, widths, patch)))
         random, positive = np.random.default_rng(0), _under_a_root(kernel)
         self._scalars = random.uniform(0.1, 0.9, (len(kernel.scalars), len(self._grids)))
         is_integer = np.array([kind == "int" for kind in kernel.scalars], bool)
