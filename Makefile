@@ -10,11 +10,14 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loa
 demo: .venv/runtime
 	$(BIN)/ravine compare
 
+# The simulated device cannot be unregistered, so its tests run by themselves.
 test: .venv/development
 	$(PYTEST)
+	$(PYTEST) tests/simulated_device
 
 test-all: .venv/development
 	$(PYTEST) -m ""
+	$(PYTEST) -m "" tests/simulated_device
 
 test-composer: .venv-composer/ready
 	OMP_NUM_THREADS=1 .venv-composer/bin/pytest -q tests/integrations/test_composer.py

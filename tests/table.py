@@ -94,7 +94,7 @@ def train(optimizer, steps):
 
 
 def flat(tensors):
-    return torch.cat([tensor.detach().double().flatten().cpu() for tensor in tensors])
+    return torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors])
 
 
 def assert_equal(actual, expected):

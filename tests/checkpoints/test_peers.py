@@ -225,7 +225,7 @@ def test_bitsandbytes_older_layouts_decode_to_its_own_values(block):
         own[f"absmax{n}"], expected[name] = coding.absmax, dequantize_blockwise(own[f"state{n}"], coding)
     ours = case.build_ours(theirs)
     ours.load_state_dict(saved)
-    torch.testing.assert_close(ours.state[params_of(ours)[1]], expected | {"step": 6}, rtol=1e-6, atol=0)
+    torch.testing.assert_close(ours.state_dict()["state"][1], expected | {"step": 6}, rtol=1e-6, atol=0)
 
 
 def test_ademamix_scales_where_the_cuda_kernel_puts_them():

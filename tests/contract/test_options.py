@@ -129,7 +129,7 @@ def test_betas_become_two_plain_floats(betas):
         ("state_format", "int8", "8bit"),
         ("weight_rounding", "stocastic", "Did you mean 'stochastic'"),
         ("backend", "cuda", "triton"),
-        ("capturable", True, "CUDA graph"),
+        ("capturable", "later", "true or false"),
         ("differentiable", True, "autograd"),
     ],
 )

@@ -15,7 +15,7 @@ import torch
 from table import RULES, assert_equal, flat, params_of, train, weights
 
 import ravine
-from ravine._engine.bucket import BucketStep
+from ravine._engine.stepping import BucketStep
 
 LARGE = [(512, 512), (37,)]  # enough for two threads
 

@@ -14,6 +14,7 @@ from table import RULES, STORAGES, assert_equal, params_of, train, weights
 import ravine
 from ravine._backends import select
 from ravine._backends.eager import backend as eager
+from ravine._backends.eager.chunks import Limits
 from ravine._backends.llvm import threads as thread_runner
 from ravine._backends.llvm.backend import LlvmBackend
 from ravine._backends.tiles import Tile, cut
@@ -53,7 +54,7 @@ def test_any_shapes_and_strides(rule, shapes, layouts, storage):
 @pytest.mark.parametrize("name", ["AdamW", "Lamb", "Adafactor", "Prodigy"])
 @pytest.mark.parametrize("layout", ["contiguous", "spaced"])
 def test_tensors_of_many_tiles_and_chunks(name, layout, monkeypatch):
-    monkeypatch.setattr(eager, "_CPU_CHUNK", 4096)
+    monkeypatch.setattr(eager, "_CPU_LIMITS", Limits(chunk=4096, packed=1024))
     shapes, rule = [(300, 480), (2, 70016), (3, 130, 32), (70001,)], RULES[name]
     fused = guarded_run(rule, shapes, torch.float32, state_format="8bit", backend="llvm")
     plain = guarded_run(rule, shapes, torch.float32, (layout, layout), state_format="8bit", backend="eager")

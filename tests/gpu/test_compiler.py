@@ -47,6 +47,10 @@ def assert_wide_accesses(kernel, ptx):
     for op, instruction in (("load", "ld"), ("store", "st")):
         operands = [kernel.operands[index] for index in kernel.targets(op)]
         expected = sum(needed.get(each.dtype, 0) for each in operands if each[1:] == (Access.EACH, 1))
+        if (
+            op == "load" and kernel.gradient is not None
+        ):  # also the vectors after its own, in case it is unaligned
+            expected += needed[kernel.operands[kernel.gradient].dtype]
         assert len(re.findall(rf"{instruction}\.global\.(?:v4\.[bf]32|v2\.b64)", ptx)) >= expected
 
 

@@ -2,18 +2,23 @@
 
 import warnings
 from collections import Counter
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from graphs import Graph
 from guards import assert_same, guarded_run
 from marks import each_pairing
-from table import RULES, STORAGES, assert_equal, params_of, train, weights
+from replays import assert_replays_equal_steps
+from table import RULES, STORAGES, assert_equal, gradient, params_of, train, weights
 
 import ravine
 from ravine._backends import select
 
 pytest.importorskip("triton")
-from ravine._backends.triton import backend, build, operations, uploads
+from ravine._backends import devices
+from ravine._backends.triton import backend, build, operations
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 
@@ -46,6 +51,27 @@ def test_kernels_equal_eager(name, storage):
 )
 def test_unaligned_views_and_blocks_of_sixteen(name, storage):
     assert_equals_eager(name, storage, [(86, 48), (3, 301)], "contiguous")
+
+
+@pytest.mark.usefixtures("untried")
+@pytest.mark.parametrize(
+    ("name", "storage", "offsets"),
+    [("AdamW", "fp32", 4), ("Lion", "bf16-8bit", 8), ("Adafactor", "fp16", 2), ("Lamb", "fp32", 2)],
+)
+def test_gradients_that_are_views_at_any_offset(name, storage, offsets):
+    dtype, formats = STORAGES[storage]
+
+    def trained(offset):
+        optimizer = RULES[name].build(weights([(66, 64), (8,)], dtype), backend="triton", **formats)
+        for param in params_of(optimizer):
+            buffer = torch.full((param.numel() + 16,), torch.nan, dtype=dtype)
+            param.grad = buffer[offset:][: param.numel()].view_as(param).copy_(gradient(param.shape, 0))
+        optimizer.step()
+        return params_of(optimizer)
+
+    aligned = trained(0)
+    for offset in range(1, offsets):
+        assert_equal(trained(offset), aligned)
 
 
 @pytest.mark.usefixtures("untried")
@@ -85,6 +111,38 @@ def test_a_bad_kernel_never_touches_the_weights(product, reason, monkeypatch):
     assert_equal(results[0], results[2])
 
 
+def test_a_root_that_fails_on_denormals_is_found_and_the_scaled_one_avoids_it(monkeypatch):
+    def as_on_rocm(self, x):
+        return self.unary_op(x, lambda a: np.where((a > 0) & (a < 2.0**-126), np.float32("nan"), np.sqrt(a)))
+
+    monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_precise_sqrt", as_on_rocm)
+    with pytest.raises(ValueError, match="differs from the eager"):
+        train(ravine.AdamW(weights([(37,)]), backend="triton"), 1)
+    monkeypatch.setattr(build, "_root", build._scaled_root)
+    select._load.cache_clear()
+    assert_equal(*(train(ravine.AdamW(weights([(37,)]), backend=b), 1) for b in ("triton", "eager")))
+
+
+@pytest.mark.usefixtures("untried")
+@pytest.mark.parametrize(("name", "storage"), [("AdamW", "bf16-8bit"), ("Prodigy", "fp32")])
+def test_captured_launches_replay_with_new_counts_lr_and_noise(name, storage, monkeypatch):
+    graph, interpreted = Graph(torch.device("cpu")), build.for_interpreter
+
+    def recorded(source):
+        launch = interpreted(source)
+        return lambda *args: (
+            graph.calls.append(partial(launch, *args)) if graph.is_capturing else launch(*args)
+        )
+
+    def capture(function):
+        with graph.capture():
+            function()
+        return graph.replay
+
+    monkeypatch.setattr(build, "for_interpreter", recorded)
+    assert_replays_equal_steps("cpu", name, storage, capture, steps=4, backend="triton")
+
+
 def test_cpu_tensors_need_the_interpreter(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(ValueError, match="TRITON_INTERPRET=1"):
@@ -94,10 +152,10 @@ def test_cpu_tensors_need_the_interpreter(monkeypatch):
 @pytest.fixture
 def counted(untried, monkeypatch):
     """Counts launches in place of running them, and uploads by the table's dtype."""
-    counts, upload = Counter(), uploads.upload
+    counts, upload = Counter(), devices.upload
     monkeypatch.setattr(build, "for_interpreter", lambda _: lambda *_: counts.update(["launch"]))
     monkeypatch.setattr(
-        uploads, "upload", lambda table, to: counts.update([table.dtype]) or upload(table, to)
+        devices, "upload", lambda table, to: counts.update([table.dtype]) or upload(table, to)
     )
     return counts
 
@@ -109,7 +167,7 @@ def counted(untried, monkeypatch):
         ("Lion", {"max_grad_norm": 1.0}, 3),
         ("Lamb", {}, 3),
         ("Prodigy", {}, 3),
-        ("Adafactor", {}, 12),
+        ("Adafactor", {}, 13),
     ],
 )
 @pytest.mark.parametrize("tensors", [10, 1000])

@@ -5,6 +5,7 @@ import warnings
 
 import torch
 from guards import assert_same, guarded_run
+from replays import assert_replays_equal_steps
 from table import (
     RULES,
     SHAPES,
@@ -53,7 +54,18 @@ def the_host_does_not_wait(device, name):
         param.grad = param.grad.clone()
     with _waits(device) as waits:
         optimizer.step()
-    assert len(waits) <= (name == "Prodigy"), f"it waits at {waits[0].filename}:{waits[0].lineno}"
+    assert not waits, f"it waits at {waits[0].filename}:{waits[0].lineno}"
+
+
+def a_cuda_graph_replays_the_step(device, name, storage):
+    def capture(function):
+        if device.type != "cuda":
+            return function
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            function()
+        return graph.replay
+
+    assert_replays_equal_steps(device, name, storage, capture)
 
 
 def a_resumed_run_on_another_stream_has_the_same_bits(device):
@@ -88,9 +100,11 @@ def jobs():
         others = (name for name in RULES if name not in ("AdamW", "Lion"))
         pairs += [(name, storages[(index + turn) % len(storages)]) for index, name in enumerate(others)]
     kernels = [Job(f"equals the CPU, {' '.join(pair)}", kernels_equal_the_cpu, pair) for pair in pairs]
+    captured = [("AdamW", "bf16-8bit"), ("Prodigy", "fp32"), ("Muon", "fp32")]
     return [
         *kernels[: 2 * len(storages)],
         *(Job(f"no waiting, {n}", the_host_does_not_wait, (n,)) for n in ("Adafactor", "Prodigy", "Lamb")),
+        *(Job(f"CUDA graph, {' '.join(pair)}", a_cuda_graph_replays_the_step, pair) for pair in captured),
         Job("resume on another stream", a_resumed_run_on_another_stream_has_the_same_bits),
         Job("several devices", parameters_on_several_devices_share_one_norm_and_one_d),
         *kernels[2 * len(storages) :],

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import torch
 
@@ -28,9 +28,7 @@ def _load(name: str) -> Backend:
     return backend
 
 
-def bind(
-    requested: str, kernel: Kernel, grids: Mapping[int, Grid], device: torch.device
-) -> tuple[str, Launch]:
+def bind(requested: str, kernel: Kernel, grids: Sequence[Grid], device: torch.device) -> tuple[str, Launch]:
     """The name of the back end that will run the kernel, and its launch."""
     name = _AUTOMATIC.get(device.type, "eager") if requested == "auto" else requested
     if name != "eager":

@@ -7,23 +7,69 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
-from ravine._backends.interface import Array, Integers, Launch, Scalars, Slab
-from ravine._backends.tiles import Tiling, cut
+from ravine._backends.interface import Active, Array, Integers, Launch, Scalar, Slab
+from ravine._backends.tiles import Tile, Tiling, cut
 from ravine._expressions.kernel import Access, Grid, Instruction, Kernel, Operand
+
+_NUMBERS = frozenset((float, np.float64))
 
 
 class Field(enum.IntEnum):
     """The columns of the tensor table. One pointer for each operand follows them."""
 
-    COLUMNS = 0
-    FIRST_POSITION = 1
-    ROW_STRIDE = 2
+    IS_ACTIVE = 0
+    COLUMNS = 1
+    FIRST_POSITION = 2
+    ROW_STRIDE = 3
 
 
-# Takes the tensor table, and a row of scalars for each tensor as their 32-bit patterns.
-Run = Callable[[Integers, NDArray[np.int32]], None]
+class Tables:
+    """A kernel's tiles, and a row of fields and one of scalars for each tensor. None of them ever moves."""
+
+    def __init__(self, kernel: Kernel, grids: Sequence[Grid], tiles: Integers) -> None:
+        self.tiles = tiles
+        self.first_tiles: list[int] = np.searchsorted(tiles[:, Tile.TENSOR], range(len(grids) + 1)).tolist()
+        self.tensors = np.zeros((len(grids), len(Field) + len(kernel.operands)), np.int64)
+        self.tensors[:, : len(Field)] = [(1, grid.columns, grid.first, grid.row_stride) for grid in grids]
+        self.scalars = np.zeros((len(grids), max(len(kernel.scalars), 1)), np.int32)  # as bit patterns
+        self.scalar_columns = [
+            self.scalars.view(np.float32 if kind == "float" else np.uint32)[:, index]
+            for index, kind in enumerate(kernel.scalars)
+        ]
+        self._floats = self.scalars.view(np.float32)[:, : len(kernel.scalars)]
+        self._has_only_floats = "int" not in kernel.scalars
+        self._sources: list[Integers | None] = [None] * len(kernel.operands)
+        self._is_masked = False
+
+    def point(self, operand: int, pointers: Integers) -> None:
+        if pointers is not self._sources[operand]:
+            self.tensors[:, len(Field) + operand] = self._sources[operand] = pointers
+
+    def fill(self, first: int, end: int, scalars: Sequence[Scalar]) -> dict[int, Tensor]:
+        """Gives those that are tensors, for the back end to fill in."""
+        if self._has_only_floats and _NUMBERS.issuperset(map(type, scalars)):
+            self._floats[first:end] = scalars
+            return {}
+        tensors = {}
+        for index, value in enumerate(scalars):
+            if isinstance(value, Tensor):
+                tensors[index] = value
+            else:
+                self.scalar_columns[index][first:end] = value
+        return tensors
+
+    def activate(self, active: Active) -> None:
+        if self._is_masked:
+            self.tensors[:, Field.IS_ACTIVE] = 1
+        if active.mask is not None:
+            self.tensors[active.first : active.end, Field.IS_ACTIVE] = active.mask
+        self._is_masked = active.mask is not None
+
+
+# Runs the tiles of the tensors from a first to an end. It also takes the scalars that lie on the device.
+Run = Callable[[int, int, Mapping[int, Tensor]], None]
 
 
 class TableBackend(abc.ABC):
@@ -34,8 +80,8 @@ class TableBackend(abc.ABC):
     writes_partials: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def prepare(self, kernel: Kernel, tiles: Integers, device: torch.device) -> Run:
-        """Compiles the kernel for a table of at least one tile.
+    def prepare(self, kernel: Kernel, tables: Tables, device: torch.device) -> Run:
+        """Compiles the kernel for tables with at least one tile.
 
         A sum goes to entry Tile.NUMBER of its operand (Access.TENSOR), to row Tile.BAND (COLUMN),
         or to the entries from Tile.ROW_SUMS on (ROW).
@@ -45,18 +91,12 @@ class TableBackend(abc.ABC):
         """In columns, or None for whole rows."""
         return None if Access.ROW in _sums(kernel).values() else self.tile_size
 
-    def bind(self, kernel: Kernel, grids: Mapping[int, Grid], device: torch.device) -> Launch:
+    def bind(self, kernel: Kernel, grids: Sequence[Grid], device: torch.device) -> Launch:
         return _TableLaunch(self, kernel, grids, device)
 
 
 def _sums(kernel: Kernel) -> dict[int, Access]:
     return {index: kernel.operands[index].access for index in kernel.targets("sum")}
-
-
-def _tensor_table(kernel: Kernel, grids: Sequence[Grid]) -> Integers:
-    table = np.zeros((len(grids), len(Field) + len(kernel.operands)), np.int64)
-    table[:, : len(Field)] = [(grid.columns, grid.first, grid.row_stride) for grid in grids]
-    return table
 
 
 def _partial_grids(access: Access, grids: Sequence[Grid], tiling: Tiling) -> list[Grid]:
@@ -70,68 +110,75 @@ def _partial_grids(access: Access, grids: Sequence[Grid], tiling: Tiling) -> lis
 
 
 class _Adder:
-    """Holds some operands' partial sums, and adds them all up in one launch."""
+    """Holds the partial sums of operands that have the same access, and adds them all up in one launch."""
 
     def __init__(
-        self, backend: TableBackend, keep: Access, partials: Mapping[int, list[Grid]], device: torch.device
+        self,
+        backend: TableBackend,
+        keep: Access,
+        operands: list[int],
+        grids: list[Grid],
+        device: torch.device,
     ) -> None:
+        count = len(operands)
         kernel = Kernel(
-            (Operand("float32", Access.EACH), Operand("float32", keep)),
+            (Operand("float32", Access.EACH),) * count + (Operand("float32", keep),) * count,
             (),
-            (Instruction("load", "float", (), 0), Instruction("sum", "float", (0,), 1)),
+            tuple(Instruction("load", "float", (), index) for index in range(count))
+            + tuple(Instruction("sum", "float", (index,), count + index) for index in range(count)),
         )
-        grids = [grid for own in partials.values() for grid in own]
         widest = None if keep is Access.TENSOR else backend.widest_tile(kernel)
         tiles = cut(grids, backend.tile_size, widest, {keep}, whole_columns=True).tiles
-        self._run = backend.prepare(kernel, tiles, device)
+        self._tables = Tables(kernel, grids, tiles)
+        self._run = backend.prepare(kernel, self._tables, device)
         # Padded, so that each tensor's share starts on a 16-byte boundary.
-        self.slab = Slab([-(-grid.size // 4) * 4 for grid in grids], torch.float32, device)
-        self.pointers = dict(zip(partials, self.slab.pointers.reshape(len(partials), -1), strict=True))
-        self._table = _tensor_table(kernel, grids)
-        self._table[:, -2] = self.slab.pointers
-        self._no_scalars = np.zeros((len(grids), 0), np.int32)
+        self.slab = Slab([-(-grid.size // 4) * 4 for grid in grids] * count, torch.float32, device)
+        self.pointers = dict(zip(operands, self.slab.pointers.reshape(count, -1), strict=True))
+        for index, pointers in enumerate(self.pointers.values()):
+            self._tables.point(index, pointers)
 
-    def __call__(self, results: Sequence[Integers]) -> None:
-        self._table[:, -1] = np.concatenate([results[operand] for operand in self.pointers])
-        self._run(self._table, self._no_scalars)
+    def __call__(self, arrays: Sequence[Array], active: Active) -> None:
+        for index, operand in enumerate(self.pointers, len(self.pointers)):
+            self._tables.point(index, arrays[operand].pointers)
+        self._tables.activate(active)
+        self._run(active.first, active.end, {})
 
 
 class _TableLaunch:
     def __init__(
-        self, backend: TableBackend, kernel: Kernel, grids: Mapping[int, Grid], device: torch.device
+        self, backend: TableBackend, kernel: Kernel, grids: Sequence[Grid], device: torch.device
     ) -> None:
-        self._members, own_grids = np.array(list(grids), np.int64), list(grids.values())
-        self._integer_scalars = [index for index, kind in enumerate(kernel.scalars) if kind == "int"]
         sums = _sums(kernel)
-        tiling = cut(own_grids, backend.tile_size, backend.widest_tile(kernel), set(sums.values()))
-        self._run = backend.prepare(kernel, tiling.tiles, device) if len(tiling.tiles) else None
-        self._table = _tensor_table(kernel, own_grids)
-
-        partials: dict[Access, dict[int, list[Grid]]] = {}
-        for operand, access in sums.items():
-            if self._run and (access is not Access.ROW or backend.writes_partials):
-                keep = Access.TENSOR if access is Access.TENSOR else Access.COLUMN
-                partials.setdefault(keep, {})[operand] = _partial_grids(access, own_grids, tiling)
-        self._adders = [_Adder(backend, keep, own, device) for keep, own in partials.items()]
-        self._partials = {operand: own for adder in self._adders for operand, own in adder.pointers.items()}
+        tiling = cut(grids, backend.tile_size, backend.widest_tile(kernel), set(sums.values()))
+        self._tables = Tables(kernel, grids, tiling.tiles)
+        self._run = backend.prepare(kernel, self._tables, device) if len(tiling.tiles) else None
+        self._adders = [
+            _Adder(
+                backend,
+                Access.TENSOR if access is Access.TENSOR else Access.COLUMN,
+                [operand for operand in sums if sums[operand] is access],
+                _partial_grids(access, grids, tiling),
+                device,
+            )
+            for access in dict.fromkeys(sums.values())
+            if self._run and (access is not Access.ROW or backend.writes_partials)
+        ]
+        partials = {operand: own for adder in self._adders for operand, own in adder.pointers.items()}
+        for operand, pointers in partials.items():
+            self._tables.point(operand, pointers)
+        self._direct = [operand for operand in range(len(kernel.operands)) if operand not in partials]
         self._zeroed = [] if backend.writes_partials else [adder.slab.buffer for adder in self._adders]
 
-    def __call__(self, arrays: Sequence[Array], scalars: Scalars) -> None:
-        if self._run is None:
+    def __call__(self, arrays: Sequence[Array], scalars: Sequence[Scalar], active: Active) -> None:
+        tables, (_, first, end, _) = self._tables, active
+        if self._run is None or tables.first_tiles[first] == tables.first_tiles[end]:
             return
-        pointers = [array.pointers[self._members] for array in arrays]
-        for operand, own in enumerate(pointers):
-            self._table[:, len(Field) + operand] = self._partials.get(operand, own)
+        for operand in self._direct:
+            tables.point(operand, arrays[operand].pointers)
+        tables.activate(active)
+        on_device = tables.fill(first, end, scalars)
         for buffer in self._zeroed:
             buffer.zero_()
-        self._run(self._table, self._as_bits(scalars))
+        self._run(first, end, on_device)
         for add in self._adders:
-            add(pointers)
-
-    def _as_bits(self, scalars: Scalars) -> NDArray[np.int32]:
-        rows = scalars.T[self._members]
-        with np.errstate(over="ignore"):
-            bits = rows.astype(np.float32, order="C").view(np.int32)
-        for index in self._integer_scalars:
-            bits[:, index] = rows[:, index].astype(np.int64)
-        return bits
+            add(arrays, active)

@@ -90,20 +90,24 @@ def in_lockstep(work: Sequence[Work], rounds: int, barrier: Work) -> list[float]
 
 
 def interleaved(stream: Stream, steps: Mapping[str, Work], before: Work, seconds: float) -> dict[str, Timing]:
-    """The stream and each step run for about `seconds`, and at least three times. `before` is not timed."""
+    """The stream and each step run for about `seconds`, and at least three times. `before` is not timed.
+
+    The first two steps share their time and always take turns, so that neither has the caches to itself.
+    """
     work: dict[str, Work] = {"stream": stream, **steps}
     device = stream.device
     first = {name: _wall_times(function, before, device)[0] for name, function in work.items()}
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in work}
-    spent = dict.fromkeys(work, 0.0)
+    spent, pair = dict.fromkeys(work, 0.0), list(steps)[:2]
     while due := [name for name, own in samples.items() if len(own) < FEWEST_ROUNDS or spent[name] < seconds]:
         # The fast ones keep each other company to the end: their ratios are the ones that count.
         slowest = max(max(samples[name][-1]) if samples[name] else float("inf") for name in due)
         for name, own in samples.items():
-            if name in due or max(own[-1]) < 3 * slowest:
+            if name in due or name in pair or max(own[-1]) < 3 * slowest:
                 start = time.perf_counter()
                 own.append(_sample(work[name], before, device))
-                spent[name] += time.perf_counter() - start
+                sharing = pair if name in pair else [name]
+                spent |= dict.fromkeys(sharing, spent[name] + (time.perf_counter() - start) / len(sharing))
     medians = {name: map(statistics.median, zip(*own, strict=True)) for name, own in samples.items()}
     return {name: Timing(kernel, host, first[name]) for name, (kernel, host) in medians.items()}
 

@@ -1,182 +1,168 @@
-"""Parameters that share a program and a device, and so a launch for each stage."""
+"""Parameters that share a program and a device, and so a launch for each stage.
 
+A stale pointer corrupts memory, so every step compares each tensor with the one that was last checked
+in its place. No gradient or state is held between steps, since its owner may want the memory back.
+"""
+
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from operator import attrgetter, itemgetter
+from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ravine._backends import select
-from ravine._backends.interface import Array, Launch, Slab, Tensors
-from ravine._engine import collectives, sharding
-from ravine._engine.host import HostValues
+from ravine._backends.devices import Uploads
+from ravine._backends.interface import Active, Array, Integers, Launch, Slab, Tensors
+from ravine._engine import sharding
+from ravine._engine.counts import Counts, DeviceCounts, HostCounts
+from ravine._engine.host import picker
 from ravine._engine.layout import Layout, torch_dtype
 from ravine._engine.program import Stage
-from ravine._engine.state import StateDict, copy_weights
+from ravine._engine.state import StateDict
 from ravine._engine.trace import GRAD, WEIGHT
 from ravine._expressions.expr import Space, Stored
 from ravine._expressions.functions import AXES
+from ravine._expressions.kernel import Grid
+from ravine._fingerprints.choice import reader
 from ravine._formats import noise
 
-GroupValues = Sequence[Mapping[str, Any]]
-_dtype, _shape, _nbytes = attrgetter("dtype"), attrgetter("shape"), attrgetter("nbytes")
+_NO_GRID = Grid(0, 0, 0)
+_UNCHECKED = np.int64(-1)  # in place of a digest
 
 
 class Member(NamedTuple):
-    place: int  # in the lists of parameters and gradients
-    number: int  # among all of the optimizer's parameters, for its rounding noise
+    param: Tensor
+    place: int  # in the optimizer's list of parameters
+    number: int  # for its rounding noise; the same, unless ZeRO has dealt the parameters out
     group: int
     layout: Layout
-    is_fusable: bool
+
+
+class Gathered(NamedTuple):
+    """The active members' tensors, for the length of one step."""
+
+    bucket: "Bucket"
+    active: Active
+    params: Sequence[Tensor]
+    states: list[StateDict]
+    steps: list[Any]
+    columns: list[list[Any]]  # gradients, weights, and each array of state; of a shard, this rank's part
 
 
 class Bucket:
-    def __init__(self, members: Sequence[Member], backend: str) -> None:
-        self.members = members
+    def __init__(self, members: Sequence[Member], backend: str, capturable: bool) -> None:
+        self.members, self._backend = members, backend
         first = members[0].layout
         self.program, self.device = first.program, first.device
         self.split = first.sharding.split if first.sharding else None
-        self._sharded_arrays = [a.name for a in self.program.arrays if self.split and first.dims(a)]
-        self.places = [member.place for member in members]
-        self.noise_keys = noise.parameter_keys([member.number for member in members])
-        self.groups, self.group_of = np.unique([member.group for member in members], return_inverse=True)
+        self.upload = Uploads(self.device)
+        self.counts: Counts = DeviceCounts(len(members), self.upload) if capturable else HostCounts()
+        self.everyone = Active.of(range(len(members)))
+        self.pick = picker([member.place for member in members])
+        self.parameter_keys = noise.parameter_keys([member.number for member in members])
+        self.group_of = np.array([member.group for member in members])
         self.sizes = {axis: np.array([m.layout.global_size(axis) for m in members], float) for axis in AXES}
-        self.orders = {index: m.layout.order for index, m in enumerate(members) if m.layout.order}
         self.scratch = {a.name: self.slab(a) for a in self.program.scratch if a.space is not Space.ELEMENTS}
         self.backends: set[str] = set()
-        self.launches = {stage: self._bind(stage, backend) for stage in self.program.stages}
-        # Shapes and strides are slower to read, and are needed only where some tensor is not one run.
-        is_plain = not self.orders and all(member.is_fusable for member in members)
-        self._facts: tuple[Callable[[Tensor], Any], ...] = (
-            (_dtype, _nbytes, Tensor.is_contiguous) if is_plain else (_dtype, _shape, Tensor.stride)
-        )
-        self._expected: list[list[Any]] | None = None
-        self._pointers: list[np.ndarray[Any, Any]] = []
+        self.launches: dict[Stage, list[Launch]] = {}
+
+        self._params = [member.param for member in members]
+        self._kept = [(a.name, bool(self.split and first.dims(a))) for a in self.program.arrays]
+        orders = {index: m.layout.order for index, m in enumerate(members) if m.layout.order}
+        self._orders = {GRAD: orders, WEIGHT: orders}
+        self._orders |= {a.name: orders if a.space is Space.ELEMENTS else {} for a in self.program.arrays}
+        # The fingerprints of the tensors that were last checked, by column and member.
+        self._read = reader()
+        self._checked = np.full((2, len(self._orders), len(members)), _UNCHECKED)
+        self._pointers: list[Integers | None] = [None] * len(self._orders)
 
     def slab(self, array: Stored) -> Slab:
         sizes = [math.prod(m.layout.array_shape(array, m.layout.local_shape)) for m in self.members]
         return Slab(sizes, torch_dtype(array), self.device)
 
-    def _bind(self, stage: Stage, backend: str) -> list[Launch]:
-        launches = []
-        for is_fusable, requested in ((True, backend), (False, "eager")):
-            grids = {
-                i: m.layout.grid(stage.space)
-                for i, m in enumerate(self.members)
-                if m.is_fusable is is_fusable
-            }
-            if grids:
-                name, launch = select.bind(requested, stage.kernel, grids, self.device)
-                self.backends.add(name)
-                launches.append(launch)
-        return launches
+    def compile(self) -> None:
+        """Left until some member has a gradient."""
+        launches: dict[Stage, list[Launch]] = {stage: [] for stage in self.program.stages}
+        layouts = [member.layout for member in self.members]
+        for stage, is_fusable in itertools.product(launches, sorted({each.is_fusable for each in layouts})):
+            grids = [
+                each.grid(stage.space) if each.is_fusable is is_fusable else _NO_GRID for each in layouts
+            ]
+            name, launch = select.bind(
+                self._backend if is_fusable else "eager", stage.kernel, grids, self.device
+            )
+            self.backends.add(name)
+            launches[stage].append(launch)
+        self.launches = launches
 
-    def gather(
-        self, params: Sequence[Tensor], grads: Sequence[Any], state: Mapping[Tensor, StateDict]
-    ) -> "BucketStep | None":
-        """This step's tensors, or None if any is not where and what it was when the bucket was made.
+    def gather(self, active: Active, grads: Sequence[Any], states: Sequence[StateDict]) -> Gathered:
+        """What is missing comes as None, for `changed` to find."""
+        params = self._params if active is self.everyone else picker(active.indices)(self._params)
+        own = list(states)
+        columns = [list(grads), _parts(params) if self.split else list(params)]
+        for name, is_sharded in self._kept:
+            column = _entries(own, name)
+            columns.append(_parts(column) if is_sharded else column)
+        return Gathered(self, active, params, own, _entries(own, "step"), columns)
 
-        A stale pointer corrupts memory, so this runs on every step; it is most of a step's host time.
-        No tensor is held between steps, since its owner may want the memory back.
-        """
-        owners, own_grads = (list(map(each.__getitem__, self.places)) for each in (params, grads))
-        states = list(map(state.__getitem__, owners))
-        try:
-            kept = {a.name: list(map(itemgetter(a.name), states)) for a in self.program.arrays}
-            steps = list(map(itemgetter("step"), states))
-            for name in self._sharded_arrays:
-                kept[name] = list(map(sharding.part_of, kept[name]))
-            weights = list(map(sharding.part_of, owners)) if self.split else owners
-        except (KeyError, AttributeError):
-            return None
-
-        fixed = {WEIGHT: weights, **kept}
-        found: list[list[Any]] = [list(map(Tensor.data_ptr, tensors)) for tensors in fixed.values()]
-        found += [list(map(_nbytes, tensors)) for tensors in kept.values()]
-        found += [list(map(read, tensors)) for read in self._facts for tensors in (weights, own_grads)]
-        grad_pointers = list(map(Tensor.data_ptr, own_grads))
-        found += [list(map(Tensor.get_device, own_grads)), [grad_pointers.count(0)]]
-        if self._expected is None:
-            self._expected = found
-            self._pointers = [np.array(pointers, np.int64) for pointers in found[: len(fixed)]]
-        elif found != self._expected:
-            return None
-
-        arrays: dict[str, Array] = {GRAD: Tensors(own_grads, np.array(grad_pointers, np.int64), self.orders)}
-        full_size = {WEIGHT} | {a.name for a in self.program.arrays if a.space is Space.ELEMENTS}
-        for (name, tensors), pointers in zip(fixed.items(), self._pointers, strict=True):
-            arrays[name] = Tensors(tensors, pointers, self.orders if name in full_size else {})
-        return BucketStep(self, owners, states, steps, arrays | self.scratch)
-
-
-class BucketStep:
-    """A bucket's tensors for the length of one step."""
-
-    def __init__(
-        self,
-        bucket: Bucket,
-        params: list[Tensor],
-        states: list[StateDict],
-        steps: list[int],
-        arrays: dict[str, Array],
-    ) -> None:
-        self.bucket, self._params, self._states, self._arrays = bucket, params, states, arrays
-        self._steps = np.array(steps, np.int64) + 1
-
-    def start(self, groups: GroupValues, next_groups: Callable[[], GroupValues]) -> None:
-        self._groups = groups
-        # Not a bound method: a cycle would keep the gradients alive until the next collection.
-        supply = partial(
-            _host_value, self.bucket, self._steps, {"option": lambda: groups, "next": next_groups}
+    def changed(self, gathered: Gathered) -> list[int]:
+        """The places, among the active members, of those that need to be checked in full."""
+        active = gathered.active
+        unfit = self.counts.unfit(gathered.steps, active)
+        found = self._read(list(itertools.chain(*gathered.columns))).reshape(2, len(self._orders), -1)
+        own = (
+            slice(active.first, active.end)
+            if active.mask is None
+            else active.first + active.mask.nonzero()[0]
         )
-        self._host = HostValues(supply, len(self._states))
-        for index in np.flatnonzero(self._steps == 1).tolist():
-            weight = sharding.local(self._params[index])
-            copy_weights(self._states[index], self.bucket.members[index].layout, weight)
+        checked = self._checked[:, :, own]
+        if found.tobytes() == checked.tobytes():
+            return unfit
+        differs = found != checked
+        # Gradients may lie somewhere new on each step, so their addresses are just noted.
+        self._checked[1, 0, own], differs[1, 0], self._pointers[0] = found[1, 0], False, None
+        return sorted({*differs.any((0, 1)).nonzero()[0].tolist(), *unfit}) if differs.any() else unfit
 
-    def run(self, stage: Stage) -> None:
-        for array in stage.sums:
-            self.bucket.scratch[array.name].buffer.zero_()
-        for array, _ in stage.transforms:
-            self._arrays[array.name] = self.bucket.slab(array)
-        arrays = [self._arrays[array.name] for array in stage.arrays]
-        scalars = self._host.table(stage.scalars)
-        for launch in self.bucket.launches[stage]:
-            launch(arrays, scalars)
-        for array, function in stage.transforms:
-            jobs = []
-            for index, (_, _, group, layout, _) in enumerate(self.bucket.members):
-                part = self._arrays[array.name].tensor(index).view(layout.local_shape)
-                on_whole = partial(_call_with, function, self._groups[group])
-                jobs.append(collectives.Job(on_whole, layout.sharding, part))
-            collectives.transform(jobs, self.bucket.split)
+    def forget(self, index: int) -> None:
+        self._checked[0, :, index] = _UNCHECKED
 
-    def finish(self) -> None:
-        for state, step in zip(self._states, self._steps.tolist(), strict=True):
-            state["step"] = step
-        # Kernels write past autograd, which must still notice that a saved weight has changed.
-        torch.autograd.graph.increment_version(self._params)
-        self._arrays.clear()
+    def accept(self, gathered: Gathered, place: int, grad: Tensor, state: StateDict) -> None:
+        """Takes note of a member's tensors, once they have been checked in full."""
+        index = gathered.active.indices[place]
+        state["step"] = gathered.steps[place] = self.counts.adopt(index, state["step"])
+        kept = (sharding.local(state[name]) for name, _ in self._kept)
+        tensors = [grad, sharding.local(gathered.params[place]), *kept]
+        gathered.states[place] = state
+        for column, tensor in zip(gathered.columns, tensors, strict=True):
+            column[place] = tensor
+        addresses = [tensor.data_ptr() for tensor in tensors]  # This also ends any copy-on-write.
+        found = self._read(tensors)
+        self._checked[:, :, index] = np.where(
+            found[0], found, np.array([[_UNCHECKED] * len(tensors), addresses])
+        )
+        self._pointers = [None] * len(self._pointers)
 
-
-def _call_with(function: Callable[..., Tensor], options: Mapping[str, Any], tensor: Tensor) -> Tensor:
-    with torch.autocast(tensor.device.type, enabled=False):  # The caller's precision is not the rule's.
-        return function(tensor, options)
+    def arrays(self, gathered: Gathered) -> dict[str, Array]:
+        arrays: dict[str, Array] = dict(self.scratch)
+        for number, (name, orders) in enumerate(self._orders.items()):
+            if (pointers := self._pointers[number]) is None:
+                pointers = self._pointers[number] = self._checked[1, number].copy()
+            arrays[name] = Tensors(gathered.columns[number], pointers, gathered.active.indices, orders)
+        return arrays
 
 
-def _host_value(
-    bucket: Bucket, steps: Any, sources: Mapping[str, Callable[[], GroupValues]], source: str, *key: Any
-) -> Any:
-    if source == "step":
-        return steps.astype(float)
-    if source == "noise_key":
-        return noise.step_keys(bucket.noise_keys, steps)
-    if source == "size":
-        return bucket.sizes[key[0]]
-    (name, index), groups = key, sources[source]()
-    values = [groups[group][name] if index is None else groups[group][name][index] for group in bucket.groups]
-    return float(values[0]) if len(values) == 1 else np.array(values, float)[bucket.group_of]
+def _entries(states: Sequence[StateDict], name: str) -> list[Any]:
+    try:
+        return list(map(itemgetter(name), states))
+    except KeyError:
+        return [state.get(name) for state in states]
+
+
+def _parts(tensors: Sequence[Any]) -> list[Any]:
+    try:
+        return list(map(sharding.part_of, tensors))
+    except AttributeError:
+        return [sharding.part_of(tensor) if sharding.is_sharded(tensor) else None for tensor in tensors]

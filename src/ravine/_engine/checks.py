@@ -1,20 +1,34 @@
 """Refuses tensors that no back end can update correctly."""
 
-import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Container
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ravine._engine.layout import memory_order
-from ravine._engine.memory import is_freed
+from ravine._backends.devices import is_capturing
+from ravine._engine.layout import Layout, is_plain, memory_order
+from ravine._fingerprints.portable import is_freed
+
+# Elsewhere, as on MPS, `data_ptr()` is a buffer's handle plus an offset, and handles lie close together.
+_DEVICES_WITH_ADDRESSES = ("cpu", "cuda", "xpu")
 
 
-def check_gradient(weight: Tensor, grad: Tensor, number: int) -> None:
-    """For this rank's part of parameter `number`."""
+def check_not_capturing(
+    device: torch.device, reason: str = "it would create state or compile kernels"
+) -> None:
+    """What sets a step up would be repeated by every replay."""
+    if is_capturing(device.type):
+        raise RuntimeError(
+            f"This step cannot be captured in a CUDA graph: {reason}. Build the optimizer with "
+            "capturable=True, and take an ordinary step with the same parameters and options first."
+        )
+
+
+def usable_gradient(weight: Tensor, grad: Tensor, layout: Layout, number: int) -> Tensor:
+    """For this rank's part of parameter `number`. A gradient that kernels cannot read is copied."""
     name = f"Parameter {number} (shape {tuple(weight.shape)})"
-    if weight.layout is not torch.strided:
-        raise TypeError(f"{name} is sparse. Make it dense; its gradient may stay sparse.")
     if (grad.shape, grad.device) != (weight.shape, weight.device):
         raise ValueError(
             f"{name} is on {weight.device}, but its gradient has shape {tuple(grad.shape)} and is on "
@@ -22,20 +36,45 @@ def check_gradient(weight: Tensor, grad: Tensor, number: int) -> None:
         )
     if any(size > 1 and stride == 0 for size, stride in zip(weight.shape, weight.stride(), strict=True)):
         raise ValueError(f"{name} is an expanded view, whose elements share memory. Clone it.")
+    grad = grad if grad.layout is torch.strided else grad.to_dense()
     if any((tensor.is_meta and tensor.numel()) or is_freed(tensor) for tensor in (weight, grad)):
         raise ValueError(f"{name} or its gradient has no memory. Materialise it before the step.")
+    if layout.is_fusable and not (is_plain(grad) and layout.ordered(grad).is_contiguous()):
+        return torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
+    return grad
 
 
-def check_no_overlap(weights: Mapping[int, Tensor]) -> None:
-    """Two parameters over the same memory would be updated twice, by racing threads."""
-    spans = sorted(
-        (str(weight.device), weight.data_ptr(), weight.nbytes, number)
-        for number, weight in weights.items()
-        if weight.numel() and weight.data_ptr() and weight.permute(memory_order(weight)).is_contiguous()
-    )
-    for (device, start, size, one), (next_device, next_start, _, other) in itertools.pairwise(spans):
-        if device == next_device and next_start < start + size:
-            raise ValueError(
-                f"Parameters {one} and {other} share memory, so it would be updated twice. "
-                "Tie weights by giving both modules the same Parameter."
-            )
+class Footprints:
+    """Where each checked parameter lies. Two in the same memory would be updated by racing threads."""
+
+    def __init__(self, count: int) -> None:
+        self._memories: dict[Any, int] = {}
+        self._spans = np.zeros((count, 3), np.int64)  # which memory, start and end
+
+    def note(self, place: int, weight: Tensor) -> None:
+        start, memory = weight.data_ptr(), (weight.device, 0)
+        is_dense = start and weight.permute(memory_order(weight)).is_contiguous()
+        if weight.device.type not in _DEVICES_WITH_ADDRESSES:
+            memory = weight.device, start - int(weight.storage_offset()) * weight.itemsize
+        number = self._memories.setdefault(memory, len(self._memories))
+        self._spans[place] = number, start, start + (weight.nbytes if is_dense else 0)
+
+    def overlaid(self, stepping: Container[int], number_of: Callable[[int], int]) -> list[int]:
+        """Forgets and gives those not `stepping` that overlap another: they may have moved since."""
+        forgotten: list[int] = []
+        while True:
+            memory, start, end = self._spans.T
+            order = np.flatnonzero(start < end)
+            order = order[np.lexsort((start[order], memory[order]))]
+            one, other = order[:-1], order[1:]
+            clashes = np.flatnonzero((memory[one] == memory[other]) & (start[other] < end[one]))
+            if not len(clashes):
+                return forgotten
+            for pair in zip(one[clashes].tolist(), other[clashes].tolist(), strict=True):
+                if not (idle := [place for place in pair if place not in stepping]):
+                    raise ValueError(
+                        f"Parameters {number_of(pair[0])} and {number_of(pair[1])} share memory, so it would "
+                        "be updated twice. Tie weights by giving both modules the same Parameter."
+                    )
+                self._spans[idle] = 0
+                forgotten += idle

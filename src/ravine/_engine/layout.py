@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,8 +34,10 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(tensor.ndim), key=lambda dim: -strides[dim]))
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_neg()
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values are what its memory holds."""
+    is_lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not is_lazy
 
 
 class Layout:
@@ -42,14 +45,18 @@ class Layout:
         self, rule: Rule, traits: Traits, param: Tensor, grad_dtype: torch.dtype | None = None
     ) -> None:
         self.shape = tuple(param.shape)
+        if param.layout is not torch.strided:
+            raise TypeError(
+                f"A parameter of shape {self.shape} is sparse. Make it dense; its gradient may stay sparse."
+            )
         for dtype in (param.dtype, grad_dtype or param.dtype):
             if dtype not in _FLOATS:
                 raise TypeError(
                     f"A parameter of shape {self.shape} or its gradient is {dtype}. Use fp32, bf16, fp16 or "
                     "fp64; keep a complex parameter as a real one and apply torch.view_as_complex to it."
                 )
-        names = dtype_name(param.dtype), dtype_name(grad_dtype or param.dtype)
-        variant = Variant(rule, traits, *names, is_matrix=param.ndim >= 2, block=0)
+        self._dtypes = dtype_name(param.dtype), dtype_name(grad_dtype or param.dtype)
+        variant = Variant(rule, traits, *self._dtypes, is_matrix=param.ndim >= 2, block=0)
         self.program: Program = program_for(variant)
         self.possible_block, self.block = block_size(self.shape, self.program.is_factored), 0
         if dict(traits)["state_format"] in ("8bit", "4bit"):
@@ -71,6 +78,13 @@ class Layout:
         )
         if is_free and not part.is_contiguous() and part.permute(memory_order(part)).is_contiguous():
             self.order = memory_order(part)
+        self.is_fusable = self._is_fusable(part)
+
+    @property
+    def facts(self) -> tuple[Any, ...]:
+        """Two layouts that have the same facts can share a row of a kernel's table."""
+        cuts = self.sharding and (self.sharding.cuts, self.sharding.split)
+        return self.program, self.shape, self.device, self.order, self.is_fusable, cuts
 
     def check_cuts(self, remedy: str) -> None:
         """Refuses shards that narrow state cannot follow."""
@@ -152,16 +166,14 @@ class Layout:
         """A tensor of the parameter's shape, viewed in the order in which kernels go through it."""
         return tensor.permute(self.order) if self.order else tensor
 
-    def is_fusable(self, weight: Tensor, grad: Tensor) -> bool:
-        """Whether a kernel can reach these local tensors through bare pointers."""
+    def _is_fusable(self, weight: Tensor) -> bool:
+        """Whether a kernel can reach this rank's part through a bare pointer."""
         if self.program.is_factored:
             grid = self.grid(Space.ELEMENTS)
             if grid.matrices > 1 and grid.rows * grid.columns < _SMALLEST_FUSED_MATRIX:
                 return False
-        return all(
-            _is_plain(tensor) and tensor.dtype != torch.float64 and self.ordered(tensor).is_contiguous()
-            for tensor in (weight, grad)
-        )
+        is_narrow = "float64" not in self._dtypes
+        return is_plain(weight) and is_narrow and self.ordered(weight).is_contiguous()
 
 
 _AXES = {

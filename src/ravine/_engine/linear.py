@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ravine._engine.trace import GRAD
 from ravine._expressions.expr import Expr, Space, Stored, load, where
 from ravine._expressions.kernel import Access, Instruction, Kernel, Operand
 
@@ -35,7 +36,8 @@ def linearise(
     def instruction(node: Expr) -> Instruction:
         if node.op == "const":
             return Instruction("const", node.kind, (), node.value)
-        if node.space is Space.HOST:
+        # Integers wrap in a kernel as they do not on the host, so it gets only their leaves.
+        if node.space is Space.HOST and (node.kind != "int" or node.op == "host"):
             if node.kind == "bool":
                 return Instruction("lt", "bool", (emit(Expr("const", value=0.0)), emit(where(node, 1, 0))))
             scalars.append(node)
@@ -58,5 +60,7 @@ def linearise(
         for output, value in zip(outputs, values, strict=True)
     ]
     operands = tuple(Operand(array.dtype, _access(array.space, space), array.span) for array in arrays)
-    kernel = Kernel(operands, tuple(node.kind for node in scalars), (*instructions, *writes), precision)
+    gradient = next((index for array, index in arrays.items() if array.name == GRAD), None)
+    kinds = tuple(node.kind for node in scalars)
+    kernel = Kernel(operands, kinds, (*instructions, *writes), precision, gradient)
     return kernel, tuple(arrays), tuple(scalars)

@@ -1,4 +1,4 @@
-"""Allocates state, and notices memory that has been taken away."""
+"""Allocates state."""
 
 import ctypes
 import functools
@@ -14,12 +14,6 @@ _HUGE_PAGE = 2 << 20
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
-
-
-def is_freed(tensor: torch.Tensor) -> bool:
-    """Offloading code resizes a storage to nothing; reading the tensor then crashes the process."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
 def zeros(

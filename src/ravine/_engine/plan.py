@@ -1,203 +1,224 @@
-"""A plan takes a step for one set of parameters: it checks them, buckets them and orders the stages."""
+"""A plan puts an optimizer's parameters into buckets, and takes steps for those that have gradients."""
 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from operator import is_, is_not
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ravine._engine import collectives, sharding, state, wrappers
-from ravine._engine.bucket import Bucket, BucketStep, GroupValues, Member
-from ravine._engine.checks import check_gradient, check_no_overlap
+from ravine._backends.devices import StreamOrder, is_capturing, widest_float
+from ravine._backends.interface import Active
+from ravine._engine import collectives, sharding, state
+from ravine._engine.bucket import Bucket, Gathered, Member
+from ravine._engine.checks import Footprints, check_not_capturing, usable_gradient
+from ravine._engine.host import picker
 from ravine._engine.layout import Layout, Rule
-from ravine._engine.program import Level, Stage
+from ravine._engine.program import Stage
+from ravine._engine.stepping import BucketStep, Groups, NextValues
 from ravine._engine.trace import Traits
 
 States = MutableMapping[Tensor, state.StateDict]
-Reports = dict[str, list[Tensor]]  # for each name, the sums of some tensors at a time
+Totals = dict[str, Any]  # floats, or tensors on a device
+_NO_STATE: state.StateDict = {}
 # Bounds the temporary that `Step.transform` needs, unless one tensor is larger.
 _TRANSFORMED_AT_ONCE = 1 << 22
 
 
 class Batch(NamedTuple):
-    """Parameters in the optimizer's order, from number `first` on, with `counts` of them in each group."""
+    """All parameters in the optimizer's order, with `counts` of them in each group."""
 
-    params: Sequence[Tensor]
-    grads: Sequence[Tensor | None]
-    counts: tuple[int, ...]
-    traits: tuple[Traits, ...]
-    first: int = 0
-    numbers: Sequence[int] = ()  # in place of `first`, where they do not follow one another
+    params: list[Tensor]
+    counts: list[int]
+    traits: list[Traits]
+    capturable: bool
+
+    def holds(self, params: Sequence[Tensor], groups: Sequence[int], places: Sequence[int]) -> bool:
+        starts = [0, *itertools.accumulate(self.counts[: max(groups) + 1])]
+        return all(
+            starts[group] <= place < starts[group + 1] and self.params[place] is param
+            for param, group, place in zip(params, groups, places, strict=True)
+        )
 
 
-def _bucket_members(rule: Rule, batch: Batch) -> dict[tuple[Any, ...], list[Member]]:
+def _bucketed(members: Iterable[Member], batch: Batch) -> list[Bucket]:
     """Keys hold nothing that differs between ranks, so that all ranks' collectives line up."""
     buckets: dict[tuple[Any, ...], list[Member]] = defaultdict(list)
-    groups = (group for group, count in enumerate(batch.counts) for _ in range(count))
+    backends = [dict(traits)["backend"] for traits in batch.traits]
     transformed = matrices = 0
-    for place, (param, grad, group) in enumerate(zip(batch.params, batch.grads, groups, strict=True)):
-        if grad is None:
-            continue
-        layout = Layout(rule, batch.traits[group], param, grad.dtype)
-        weight = sharding.local(param)
-        number = batch.numbers[place] if batch.numbers else batch.first + place
-        check_gradient(weight, grad, number)
-        wave = 0
+    for member in members:
+        layout, wave = member.layout, 0
         if any(stage.transforms for stage in layout.program.stages):
             transformed += math.prod(layout.shape)
             wave = transformed // _TRANSFORMED_AT_ONCE
             if layout.sharding:  # enough matrices at once for each rank to have one
                 wave, matrices = min(wave, matrices) // layout.sharding.ranks, matrices + 1
         split = layout.sharding and layout.sharding.split
-        key = (dict(batch.traits[group])["backend"], layout.program, layout.device, split, wave)
-        buckets[key].append(Member(place, number, group, layout, layout.is_fusable(weight, grad)))
-    return buckets
+        buckets[backends[member.group], layout.program, layout.device, split, wave].append(member)
+    return [Bucket(own, key[0], batch.capturable) for key, own in buckets.items()]
 
 
-def _joined(buffers: Sequence[Tensor]) -> Tensor:
+def _total(buffers: Sequence[Tensor]) -> Tensor:
+    """In fp64 where the device has it, so that zeros for absent gradients leave no trace."""
     home = next((buffer.device for buffer in buffers if not buffer.is_cpu), buffers[0].device)
-    return torch.cat([buffer.to(home) for buffer in buffers])
+    joined = torch.cat([buffer.to(home) for buffer in buffers]) if len(buffers) > 1 else buffers[0]
+    return joined.sum(dtype=widest_float(home))
 
 
 def _run_together(work: Iterable[tuple[BucketStep, Stage]]) -> None:
     across_ranks, pooled = [], []
     for step, stage in work:
         step.run(stage)
-        scratch, split = step.bucket.scratch, step.bucket.split
-        if split:
-            across_ranks += [(scratch[a.name].buffer, stage.space & ~a.space, split) for a in stage.sums]
-        pooled += [scratch[array.name].buffer for array in stage.pooled]
-    collectives.all_reduce(across_ranks)
+        if stage.sums:
+            scratch, split = step.bucket.scratch, step.bucket.split
+            if split:
+                across_ranks += [(scratch[a.name].buffer, stage.space & ~a.space, split) for a in stage.sums]
+            pooled += [scratch[array.name].buffer for array in stage.pooled]
+    if across_ranks:
+        collectives.all_reduce(across_ranks)
     if pooled:
-        total = _joined(pooled).sum()
+        total = _total(pooled)
         for buffer in pooled:
             buffer.copy_(total)
 
 
+def _rounds(buckets: Sequence[Bucket]) -> list[list[tuple[int, Stage]]]:
+    """All buckets go through a level together, so that they share its collectives. Those with a transform
+    go on alone from there, to need one temporary at a time. What needs all reports comes after the rest."""
+    rounds: dict[tuple[Any, ...], list[tuple[int, Stage]]] = defaultdict(list)
+    for number, bucket in enumerate(buckets):
+        program = bucket.program
+        for stage in program.stages:
+            alone = number if stage.level >= program.first_transform else -1
+            rounds[stage.level >= program.first_to_need_reports, alone, stage.level].append((number, stage))
+    return [rounds[key] for key in sorted(rounds)]
+
+
 class Plan:
-    """Whatever can refuse a step does so here, before any weight or state has changed."""
+    """It covers every parameter that may get a gradient, so that an absent one is only a row with no work."""
 
-    def __init__(self, rule: Rule, batch: Batch, states: States) -> None:
-        self._params = list(batch.params)  # keeps their ids, the plan's key, from being reused
-        members = _bucket_members(rule, batch)
-        stepped = [member for bucket in members.values() for member in bucket]
-        check_no_overlap({m.number: sharding.local(batch.params[m.place]) for m in stepped})
-        self.buckets = [Bucket(bucket, key[0]) for key, bucket in members.items()]
-        for member in sorted(stepped, key=lambda member: member.place):
-            param = batch.params[member.place]
-            if not state.is_ready(states.get(param, {}), member.layout):
-                states[param] = state.rebuilt(states.get(param, {}), member.layout)
+    def __init__(self, rule: Rule, batch: Batch, members: Sequence[Member]) -> None:
+        self._rule, self.batch, self.members = rule, batch, {member.place: member for member in members}
+        self.buckets = _bucketed(members, batch)
+        self._rows = {m.place: (b, index) for b in self.buckets for index, m in enumerate(b.members)}
+        self._pick_others = picker([place for place in range(len(batch.params)) if place not in self._rows])
+        self._keys: list[Tensor] = []
+        self._pick_states = picker([0] * len(batch.params))
+        self._footprints = Footprints(len(batch.params))
+        self._rounds: dict[tuple[Bucket, ...], list[list[tuple[int, Stage]]]] = {}
+        devices = {bucket.device for bucket in self.buckets}
+        self._device_types = {device.type: device for device in devices}
+        self._streams = [StreamOrder(device) for device in devices if device.type == "cuda"]
+        self._sums_stay_on_device = batch.capturable or list(self._device_types) != ["cpu"]
 
-        # All buckets go through a level together, so that they share its collectives. Those with
-        # a transform go on alone from there, to need one temporary at a time.
-        levels: dict[Level, list[tuple[int, Stage]]] = defaultdict(list)
-        self._alone: dict[int, list[Stage]] = defaultdict(list)
-        for index, bucket in enumerate(self.buckets):
-            for stage in bucket.program.stages:
-                if stage.level < bucket.program.first_transform:
-                    levels[stage.level].append((index, stage))
-                else:
-                    self._alone[index].append(stage)
-        self._levels = [levels[level] for level in sorted(levels)]
+    def captured_device(self) -> torch.device | None:
+        """The device whose work is being recorded in a graph, if any."""
+        for device_type, device in self._device_types.items():
+            if is_capturing(device_type):
+                return device
+        return None
 
-    def gather(self, batch: Batch, states: States) -> list[BucketStep] | None:
-        steps = [bucket.gather(batch.params, batch.grads, states) for bucket in self.buckets]
-        return None if None in steps else [step for step in steps if step]
+    def gather_all(self, grads: Sequence[Tensor | None], states: States) -> list[Gathered] | None:
+        """Takes each parameter's gradient. Gives None if the plan does not fit them."""
+        if any(map(is_not, self._pick_others(grads), itertools.repeat(None))):
+            return None
+        gathered, by_place = [], self._states_by_place(states)
+        for bucket in self.buckets:
+            own, own_states = bucket.pick(grads), bucket.pick(by_place)
+            if all(present := list(map(is_not, own, itertools.repeat(None)))):
+                gathered.append(bucket.gather(bucket.everyone, own, own_states))
+            elif indices := list(itertools.compress(bucket.everyone.indices, present)):
+                pick = picker(indices)
+                gathered.append(bucket.gather(Active.of(indices), pick(own), pick(own_states)))
+        return self._checked(gathered, states)
 
-    def run(self, steps: list[BucketStep], groups: GroupValues, combine: Callable[[], GroupValues]) -> None:
-        """`combine` is called when a stage needs the groups' next values; the reports are in by then."""
+    def _states_by_place(self, states: States) -> Sequence[state.StateDict]:
+        """A tensor's hash is Python code, so states are found by their position while the keys stay."""
+        if len(states) != len(self._keys) or not all(map(is_, states, self._keys)):
+            self._keys = list(states)
+            positions = {id(key): position for position, key in enumerate(self._keys)}
+            self._pick_states = picker([positions.get(id(p), len(states)) for p in self.batch.params])
+        return self._pick_states([*states.values(), _NO_STATE])
+
+    def gather_some(self, grads: Mapping[int, Tensor], states: States) -> list[Gathered] | None:
+        """Takes some gradients by their parameters' places, in a time that does not grow with the others."""
+        if not grads.keys() <= self._rows.keys():
+            return None
+        chosen: dict[Bucket, dict[int, Tensor]] = defaultdict(dict)
+        for place in sorted(grads):
+            bucket, index = self._rows[place]
+            chosen[bucket][index] = grads[place]
+        gathered = []
+        for bucket, own in chosen.items():
+            own_states = [states.get(bucket.members[index].param, _NO_STATE) for index in own]
+            gathered.append(bucket.gather(Active.of(list(own)), list(own.values()), own_states))
+        return self._checked(gathered, states)
+
+    def _checked(self, gathered: list[Gathered], states: States) -> list[Gathered] | None:
+        for stream in self._streams:
+            stream.follow()
+        changed = [(each, place) for each in gathered for place in each.bucket.changed(each)]
+        return gathered if not changed or self._admit(changed, gathered, states) else None
+
+    @torch.no_grad()
+    def _admit(self, changed: list[tuple[Gathered, int]], gathered: list[Gathered], states: States) -> bool:
+        """Checks tensors that are new or have changed. Whatever can refuse the step does so here."""
+        members, grads = [], []
+        for each, place in changed:
+            each.bucket.forget(index := each.active.indices[place])
+            member, grad = each.bucket.members[index], each.columns[0][place]
+            layout = Layout(self._rule, self.batch.traits[member.group], member.param, grad.dtype)
+            if layout.facts != member.layout.facts:
+                return False
+            members.append(member)
+            grads.append(usable_gradient(sharding.local(member.param), grad, layout, member.number))
+            self._footprints.note(member.place, sharding.local(member.param))
+        stepping = {each.bucket.members[i].place for each in gathered for i in each.active.indices}
+        for place in self._footprints.overlaid(stepping, lambda place: self.members[place].number):
+            bucket, index = self._rows[place]
+            bucket.forget(index)
+        is_ready = {m.place: state.is_ready(states.get(m.param, {}), m.layout) for m in members}
+        for each in gathered:
+            unfit = each.bucket.counts.unfit(each.steps, each.active)
+            if unfit or not each.bucket.launches or not all(is_ready.values()):
+                check_not_capturing(each.bucket.device)
+            if not each.bucket.launches:
+                each.bucket.compile()
+        for member in sorted(members, key=lambda member: member.place):
+            if not is_ready[member.place]:
+                states[member.param] = state.rebuilt(states.get(member.param, {}), member.layout)
+        for (each, place), member, grad in zip(changed, members, grads, strict=True):
+            each.bucket.accept(each, place, grad, states[member.param])
+        return True
+
+    def run(self, gathered: list[Gathered], groups: Groups, next_values: NextValues) -> None:
+        """`next_values` is called only once the reports are in."""
+        buckets = tuple([each.bucket for each in gathered])
+        if (rounds := self._rounds.get(buckets)) is None:
+            if len(self._rounds) > len(self.members):
+                self._rounds.clear()
+            rounds = self._rounds[buckets] = _rounds(buckets)
+        steps = [BucketStep(each, groups, next_values) for each in gathered]
+        for work in rounds:
+            _run_together([(steps[number], stage) for number, stage in work])
+            for number, stage in work:
+                if stage is buckets[number].program.stages[-1]:
+                    steps[number].free_temporaries()
         for step in steps:
-            step.start(groups, combine)
-        for level in self._levels:
-            _run_together((steps[index], stage) for index, stage in level)
-        for index, step in enumerate(steps):
-            for stage in self._alone.get(index, ()):
-                _run_together([(step, stage)])
             step.finish()
 
-    def communicated_shapes(self) -> list[tuple[int, ...]]:
-        return [
-            member.layout.shape
-            for bucket in self.buckets
-            if bucket.split and any(stage.sums or stage.transforms for stage in bucket.program.stages)
-            for member in bucket.members
-        ]
-
-    def reports(self) -> Reports:
-        reports: Reports = defaultdict(list)
-        for bucket in self.buckets:
-            for name, array in bucket.program.reports.items():
-                reports[name].append(bucket.scratch[array.name].buffer)
-        return reports
-
-
-def totals(*collected: Reports) -> Mapping[str, float]:
-    """Brings all reports to the host in one transfer. A name that nothing reported gives zero."""
-    result: dict[str, float] = defaultdict(float)
-    named = [(name, sums) for reports in collected for name, parts in reports.items() for sums in parts]
-    if named:
-        values = iter(_joined([sums for _, sums in named]).tolist())
-        for name, sums in named:
-            result[name] += sum(itertools.islice(values, len(sums)))
-    return result
-
-
-def _dense(grad: Tensor | None) -> Tensor | None:
-    return grad if grad is None or grad.layout is torch.strided else grad.to_dense()
-
-
-class Planner:
-    """Keeps the plans that recent steps used."""
-
-    def __init__(self, rule: Rule, zero: wrappers.Zero | None = None) -> None:
-        self._rule, self._zero = rule, zero
-        self._agreed: tuple[Any, ...] = ()
-        self.plans: dict[tuple[Any, ...], Plan] = {}
-
-    def prepare(self, batch: Batch, states: States) -> tuple[Plan, list[BucketStep]]:
-        is_sharded = sharding.any_sharded(batch.params)
-        # Nothing here differs between ranks, as pointers and gradients may, so all agree at the same step.
-        if not (is_sharded or self._zero) or self._agreed == (batch.counts, batch.traits):
-            return self._prepare(batch, states, is_sharded)
-        known = set(states)
-        groups = self._zero.groups if self._zero else collectives.groups_of(batch.params)
-        try:
-            with collectives.together(groups) as facts:
-                plan, steps = self._prepare(batch, states, is_sharded)
-                facts += plan.communicated_shapes()
-        except Exception:
-            for param in states.keys() - known:  # or the ranks would differ in whether they have any state
-                del states[param]
-            raise
-        self._agreed = (batch.counts, batch.traits)
-        return plan, steps
-
-    def _new_plan(self, batch: Batch, states: States) -> Plan:
-        params = iter(batch.params)
-        for count, traits in zip(batch.counts, batch.traits, strict=True):
-            wrappers.check_fsdp1(self._rule, traits, list(itertools.islice(params, count)))
-            if self._zero:
-                self._zero.check(self._rule, traits)
-        numbers = self._zero.numbers(batch.params) if self._zero else ()
-        return Plan(self._rule, batch._replace(numbers=numbers), states)
-
-    def _prepare(self, batch: Batch, states: States, is_sharded: bool) -> tuple[Plan, list[BucketStep]]:
-        if is_sharded:
-            batch = batch._replace(grads=sharding.local_gradients(batch.grads, batch.params))
-        layouts = [None if grad is None else grad.layout for grad in batch.grads]
-        if not set(layouts) <= {None, torch.strided}:
-            batch = batch._replace(grads=list(map(_dense, batch.grads)))
-        key = (tuple(map(id, batch.params)), tuple(layouts), batch.counts, batch.traits, batch.first)
-        plan = self.plans.get(key)
-        steps = plan.gather(batch, states) if plan else None
-        if plan is None or steps is None:
-            # One plan for each parameter when they step one by one, or else a few for all of them.
-            if len(self.plans) > (len(states) if len(batch.params) == 1 else 3):
-                self.plans.clear()
-            plan = self.plans[key] = self._new_plan(batch, states)
-            steps = plan.gather(batch, states)
-            assert steps is not None
-        return plan, steps
+    def totals(self, gathered: list[Gathered]) -> Totals:
+        """What the rule reported, summed over the tensors that took this step."""
+        reports: dict[str, list[Tensor]] = defaultdict(list)
+        for each in gathered:
+            for name, array in each.bucket.program.reports.items():
+                reports[name].append(each.bucket.scratch[array.name].buffer)
+        if self._sums_stay_on_device:
+            return {name: _total(buffers) for name, buffers in reports.items()}
+        return {
+            name: float(sum(b.numpy().sum(dtype=np.float64) for b in own)) for name, own in reports.items()
+        }

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
+from ravine._engine.host import HostProgram
 from ravine._engine.linear import Output, linearise
 from ravine._engine.trace import WEIGHT, State, Step, Transform, Variant, trace
 from ravine._expressions.expr import Expr, Space, Stored
@@ -21,6 +22,7 @@ from ravine._formats.roles import precision
 # follow them. The next pass has infinite depth.
 Level = tuple[int, float]
 _START: Level = (0, 0)
+_NEVER: Level = (2**31, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +31,7 @@ class Stage:
     space: Space
     kernel: Kernel
     arrays: tuple[Stored, ...]
-    scalars: tuple[Expr, ...]
+    host: HostProgram  # gives the kernel's scalars
     sums: tuple[Stored, ...]
     pooled: tuple[Stored, ...]  # those sums that also run over all other tensors
     transforms: tuple[tuple[Stored, Transform], ...]
@@ -51,7 +53,13 @@ class Program:
 
     @functools.cached_property
     def first_transform(self) -> Level:
-        return next((stage.level for stage in self.stages if stage.transforms), (2**31, 0))
+        return next((stage.level for stage in self.stages if stage.transforms), _NEVER)
+
+    @functools.cached_property
+    def first_to_need_reports(self) -> Level:
+        """The groups' next values come from the reports of all tensors."""
+        needing = (stage for stage in self.stages if any(key[0] == "next" for key in stage.host.leaves))
+        return next((stage.level for stage in needing), _NEVER)
 
 
 def _is_computed_in(node: Expr, space: Space) -> bool:
@@ -162,10 +170,13 @@ class _Schedule:
                 if ready <= level and not _is_computed_in(node, space)
             }
             given |= {node: array for node, (array, stored) in self._read_back.items() if stored < level}
+            kernel, arrays, scalars = linearise(outputs, space, self._dtype, given)
             yield Stage(
                 level,
                 space,
-                *linearise(outputs, space, self._dtype, given),
+                kernel,
+                arrays,
+                HostProgram(scalars),
                 sums=tuple(target for target, node in made.items() if node.op == "sum"),
                 pooled=tuple(target for target, node in made.items() if node.op == "sum" and node.value),
                 transforms=tuple((target, node.value) for target, node in made.items() if node.op == "call"),

@@ -1,6 +1,6 @@
 """A parameter's state: making it, reading it as floats, and bringing it into another format.
 
-The saved form is the working form: `step`, a Python int, and one plain tensor for each array.
+The saved form is the working form: `step`, a whole number, and one plain tensor for each array.
 """
 
 import math
@@ -11,15 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ravine._backends.devices import Uploads
 from ravine._backends.eager.backend import EAGER
-from ravine._backends.interface import Tensors
+from ravine._backends.interface import Active, Tensors
 from ravine._engine import sharding
-from ravine._engine.host import HostValues
-from ravine._engine.layout import Layout, dtype_name, torch_dtype
+from ravine._engine.counts import checked
+from ravine._engine.host import HostProgram
+from ravine._engine.layout import Layout, dtype_name, is_plain, torch_dtype
 from ravine._engine.linear import Output, linearise
-from ravine._engine.memory import is_freed, zeros
+from ravine._engine.memory import zeros
 from ravine._expressions.expr import Expr, Space, Stored
-from ravine._expressions.kernel import Grid
+from ravine._fingerprints.portable import is_freed
 from ravine._formats import roles
 from ravine._formats.floats import Float
 from ravine._formats.noise import noise
@@ -45,7 +47,8 @@ def _fits(value: Any, array: Stored, layout: Layout) -> bool:
         and list(sharding.cuts_of(value).values()) == _cuts(array, layout)
         and part.shape == layout.array_shape(array, layout.local_shape)
         and (part.dtype, part.device) == (torch_dtype(array), layout.device)
-        and (part.is_meta or not part.numel() or part.data_ptr() != 0)
+        and not is_freed(part)
+        and (is_plain(part) or not layout.is_fusable)
         and _is_laid_out(part, array, layout)
     )
 
@@ -54,7 +57,7 @@ def is_ready(state: Mapping[str, Any], layout: Layout) -> bool:
     arrays = layout.program.arrays
     return (
         len(state) == len(arrays) + 1
-        and type(state.get("step")) is int
+        and "step" in state
         and all(_fits(state.get(array.name), array, layout) for array in arrays)
     )
 
@@ -118,9 +121,10 @@ def _evaluate(outputs: Mapping[Stored, Expr], tensors: Mapping[Stored, Tensor], 
     writes = [Output("store", *pair) for pair in outputs.items()]
     dtype = "float64" if any(array.dtype == "float64" for array in tensors) else "float32"
     kernel, arrays, scalars = linearise(writes, Space.ELEMENTS, dtype, {})
-    grids: dict[int, Grid] = {0: layout.grid(Space.ELEMENTS)}
     operands = [Tensors([tensors[array]], np.zeros(1, np.int64)) for array in arrays]
-    EAGER.bind(kernel, grids, layout.device)(operands, HostValues(lambda key: 0, 1).table(scalars))
+    host = HostProgram(scalars)
+    launch = EAGER.bind(kernel, [layout.grid(Space.ELEMENTS)], layout.device)
+    launch(operands, host(dict.fromkeys(host.leaves, np.float64(0)), Uploads(layout.device)), Active.of([0]))
 
 
 def _convert(state: Mapping[str, Any], name: str, layout: Layout, wanted: roles.Format) -> StateDict:
@@ -141,7 +145,7 @@ def _convert(state: Mapping[str, Any], name: str, layout: Layout, wanted: roles.
 def rebuilt(state: Mapping[str, Any], layout: Layout) -> StateDict:
     """A copy of the state in the layout's formats and on its device. What is missing starts at zero."""
     with torch.inference_mode(False), torch.no_grad():
-        result: StateDict = {"step": int(state.get("step", 0))}
+        result: StateDict = {"step": checked(state.get("step", 0))}
         for name, (_, wanted) in layout.program.states.items():
             result |= _convert(state, name, layout, wanted)
         for array in layout.program.arrays:
@@ -182,4 +186,4 @@ def decoded(state: Mapping[str, Any], layout: Layout, dtype: str) -> dict[str, T
 def copy_weights(state: StateDict, layout: Layout, weight: Tensor) -> None:
     for name, (role, _) in layout.program.states.items():
         if role is Role.WEIGHTS:
-            sharding.local(state[name]).copy_(weight)
+            sharding.local(state[name]).copy_(weight.detach())

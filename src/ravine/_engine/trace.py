@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ravine._expressions.expr import Expr, Space, Stored, host, load, position
+from ravine._expressions.expr import Expr, Space, Stored, host, load, position, where
 from ravine._expressions.functions import at_least, sqrt, total
 from ravine._formats import roles
 from ravine._formats.floats import Float, round_to_nearest
@@ -32,7 +32,6 @@ class Options:
     """A group's options: flags and names as they are, numbers as host values."""
 
     lr: Expr
-    weight_decay: Expr  # to be multiplied by lr, whatever the group's decay_scaling
     eps: Expr
     betas: tuple[Expr, ...]
 
@@ -40,7 +39,9 @@ class Options:
         self._traits, self._source = traits, source
 
     def __getattr__(self, name: str) -> Any:
-        value = dict(self._traits)[name]
+        if name not in (traits := dict(self._traits)):
+            raise AttributeError(f"The rule has no option {name!r}.")
+        value = traits[name]
         if not isinstance(value, Varying):
             return value
         if value.count:
@@ -48,8 +49,16 @@ class Options:
         return host(self._source, name, None)
 
     @property
+    def weight_decay(self) -> Expr:
+        """To be multiplied by lr, whatever the group's decay_scaling."""
+        decay = host(self._source, "weight_decay", None)
+        if self.decay_scaling == "lr":
+            return decay
+        return decay / where(self.decay_base_lr > 0, self.decay_base_lr, where(self.lr.equals(0), 1, self.lr))
+
+    @property
     def next(self) -> "Options":
-        """The group as the rule's `_combine` leaves it after this step."""
+        """The group as the rule's `_advance` leaves it after this step."""
         return Options(self._traits, "next")
 
 
@@ -115,7 +124,7 @@ class Step:
         return value
 
     def report(self, name: str, term: Expr) -> None:
-        """Sums a term over every weight of the optimizer, for the rule's `_combine`."""
+        """Sums a term over every weight of the optimizer, for the rule's `_advance`."""
         self.reports[name] = total(term)
 
     def index(self) -> Expr:

@@ -40,6 +40,7 @@ class Kernel(NamedTuple):
     scalars: tuple[Kind, ...]
     instructions: tuple[Instruction, ...]
     precision: str = "float32"
+    gradient: int | None = None  # the operand that is often a view at an odd address, and only read
 
     @property
     def block(self) -> int:

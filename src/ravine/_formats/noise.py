@@ -3,6 +3,8 @@
 It draws on no generator, so replicas, shards, back ends and resumed runs all round alike.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -11,24 +13,22 @@ from ravine._expressions.expr import Expr, host, position
 _GOLDEN = 0x9E3779B9
 
 
-def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
-    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
-    return (x ^ (x >> 16)).astype(np.uint32, copy=False)
+def _scramble(x: Any) -> Any:
+    """For 32-bit words, as an array or as an expression."""
+    x = (x ^ (x >> 16)) * 0x7FEB352D
+    x = (x ^ (x >> 15)) * 0x846CA68B
+    return x ^ (x >> 16)
 
 
 def parameter_keys(indices: ArrayLike) -> NDArray[np.uint32]:
-    return _scramble(np.atleast_1d(indices).astype(np.uint32) + np.uint32(_GOLDEN))
-
-
-def step_keys(parameters: NDArray[np.uint32], steps: ArrayLike) -> NDArray[np.uint32]:
-    return _scramble(parameters + np.atleast_1d(steps).astype(np.uint32) * np.uint32(_GOLDEN))
+    return np.asarray(_scramble(np.atleast_1d(indices).astype(np.uint32) + np.uint32(_GOLDEN)), np.uint32)
 
 
 # The key is well mixed and new on every step, which makes each element's noise uniform and
-# independent over time. The kernel's one round only has to tell neighbours apart.
-_COUNTER = position() * _GOLDEN + host("noise_key", kind="int")
-_MIXED = _COUNTER ^ (_COUNTER >> 15)
+# independent over time. It is the same for a whole tensor, so only the last round is paid for each element.
+_KEY = _scramble(host("parameter_key", kind="int") + host("whole_step", kind="int") * _GOLDEN)
+_COUNTER = position() * _GOLDEN + _KEY
+_MIXED: Expr = _COUNTER ^ (_COUNTER >> 15)
 
 
 def noise(slot: int) -> Expr:

@@ -1,29 +1,35 @@
 """The base class: PyTorch's optimizer contract around the engine."""
 
-import contextlib
 import functools
 import itertools
-import operator
+import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import is_
 from typing import Any, ClassVar, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from ravine._engine import state
+from ravine._engine import running, sharding, state
+from ravine._engine.bucket import Gathered
+from ravine._engine.checks import check_not_capturing
 from ravine._engine.layout import Layout, dtype_name
-from ravine._engine.plan import Batch, Planner, Reports, totals
+from ravine._engine.plan import Batch, Plan, Totals
+from ravine._engine.planner import Planner
 from ravine._engine.trace import Options, Step
 from ravine._expressions.expr import Expr
 from ravine._formats.roles import precision
 from ravine._optimizer import added, checkpoint, zero
 from ravine._optimizer.backward import BackwardHooks, check_steps_alone
-from ravine._optimizer.interrupts import interrupts_deferred
+from ravine._optimizer.capture import Capturable
+from ravine._optimizer.interrupts import DeferredInterrupts
 from ravine._optimizer.metrics import MonitorMetrics
-from ravine._optimizer.options import Parser, whole
+from ravine._optimizer.observers import hooked_when_observed
+from ravine._optimizer.options import Parser, parse_flag, whole
 from ravine._optimizer.peers.exporting import export
 from ravine._optimizer.settings import (
     COMMON_OPTIONS,
@@ -32,9 +38,9 @@ from ravine._optimizer.settings import (
     parsed,
     running_parsers,
     warn_of_misspelt_keys,
+    with_own_tensors,
+    without_tensors,
 )
-
-_grad = operator.attrgetter("grad")
 
 
 class RuleOptimizer(MonitorMetrics):
@@ -42,13 +48,15 @@ class RuleOptimizer(MonitorMetrics):
 
     _name: ClassVar[str]
     _options: ClassVar[Mapping[str, Parser]] = {}
-    # Values that the rule keeps in its groups, as they start. `_combine` moves them on.
+    # Values that the rule keeps in its groups, as they start. `_advance` moves them on.
     _running: ClassVar[Mapping[str, Any]] = {}
     # Options that steer the whole optimizer, and so cannot differ between groups.
     _shared: ClassVar[tuple[str, ...]] = ()
     # Arguments that only set other options' defaults, and so mean nothing in a group.
     _presets: ClassVar[tuple[str, ...]] = ()
     _zero: zero.Zero | None = None
+    _capturable: Capturable | None = None
+    profile_hook_step = staticmethod(hooked_when_observed)
 
     @staticmethod
     def _rule(x: Step, o: Options) -> Expr:
@@ -63,9 +71,23 @@ class RuleOptimizer(MonitorMetrics):
     def _check_group(self, group: Group) -> None:
         """Refuses options that do not go together."""
 
-    def _combine(self, groups: Sequence[Group], totals: Mapping[str, float]) -> Sequence[Group]:
-        """Each group's new running values, given the sums that the rule reported."""
-        return [{} for _ in groups]
+    @staticmethod
+    def _advance(o: Options, total: Callable[[str], Expr]) -> Mapping[str, Expr]:
+        """A group's next running values. `total` gives the sum of what the rule reported under a name."""
+        return {}
+
+    def _combine(self, settings: Mapping[int, Settings], totals: Totals) -> Mapping[int, Group]:
+        """The next running values of each of these groups."""
+        return {
+            index: running.advanced(self._advance, own.traits, own.leaves, totals)
+            for index, own in settings.items()
+        }
+
+    def _check_step(self, groups: Iterable[Group]) -> None:
+        """Refuses to step these groups."""
+
+    def _after_step(self) -> None:
+        """May look at the groups' new running values."""
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("ravine._rules."):  # A user's subclass shares its parent's checkpoints.
@@ -80,24 +102,42 @@ class RuleOptimizer(MonitorMetrics):
         """Takes the `locals()` of a rule's constructor."""
         skipped = ("self", "params", "__class__", *self._presets)
         given = {k: v for k, v in arguments.items() if k not in skipped}
-        defaults = parsed(given | {added.ADDED_KEY: added.NONE_ADDED}, self._parsers())
+        defaults = with_own_tensors(
+            parsed(given | {added.ADDED_KEY: added.NONE_ADDED}, self._parsers()), given
+        )
         defaults |= {checkpoint.RULE_KEY: self._name, checkpoint.VERSION_KEY: checkpoint.FORMAT_VERSION}
         self._backward: BackwardHooks | None = None
         self._forget_plans()
+        self._set_capturable(given)
         with zero.own_groups(self, arguments["params"]) as params:
             super().__init__(params, defaults)
 
     def _forget_plans(self) -> None:
         self._planner = Planner(self._rule, self._zero)
         self._settings: dict[int, Settings] = defaultdict(
-            functools.partial(Settings, self._parsers(), self._switches)
+            functools.partial(
+                Settings, self._parsers(), self._switches, self._running, bool(self._capturable)
+            )
         )
+        self._batch = Batch([], [], [], False)
+        self._lock = threading.Lock()  # Each GPU's backward hooks run on a thread of their own.
         self._places: dict[int, tuple[int, int, int]] = {}
-        self._early_reports: Reports = defaultdict(list)
+        self._early_totals: Totals = {}
         self._is_torn = self._is_under_way = False
 
+    def _set_capturable(self, options: Mapping[str, Any]) -> None:
+        """It is no part of a checkpoint, and holds for the whole optimizer if any group asks for it."""
+        if not self._capturable and parse_flag("capturable", options.get("capturable", False)):
+            counted = (name for name, start in self._running.items() if not isinstance(start, bool))
+            self._capturable = Capturable(("lr", *counted))
+            self._forget_plans()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | ({"capturable": True} if self._capturable else {})
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({key: value for key, value in state.items() if key != "capturable"})
+        self._set_capturable(state)
         self.defaults.pop("differentiable", None)  # torch has just added it
         self.__dict__.setdefault("_backward", None)
         self._forget_plans()
@@ -112,7 +152,7 @@ class RuleOptimizer(MonitorMetrics):
         shared = {name: first[name] for name in ("max_grad_norm", *self._shared)}
         group = {**self.defaults, **shared, **param_group}
         group.setdefault("decay_base_lr", group.get("initial_lr", group["lr"]))
-        group = parsed(self._start(group) | group, self._parsers())
+        group = with_own_tensors(parsed(self._start(group) | group, self._parsers()), group)
         self._check_group(group)
         for name, value in shared.items():
             if group[name] != value:
@@ -127,6 +167,7 @@ class RuleOptimizer(MonitorMetrics):
                 "model.parameters(), which lists each once."
             )
         self._places = {}
+        self._set_capturable(param_group)
 
     def _start(self, group: Group) -> Group:
         """The running values of a group that is being added."""
@@ -146,50 +187,82 @@ class RuleOptimizer(MonitorMetrics):
         self._step_all()
         return loss
 
+    def _read_groups(self) -> dict[int, Settings]:
+        """Also renews `_batch`, unless the parameters and all that shapes the kernels are as they were."""
+        groups, old = self.param_groups, self._batch
+        settings = {index: self._settings[index].read(group) for index, group in enumerate(groups)}
+        members = [group["params"] for group in groups]
+        counts, traits = list(map(len, members)), [own.traits for own in settings.values()]
+        if (counts, traits) != old[1:3] or not all(map(is_, itertools.chain(*members), old.params)):
+            self._batch = Batch(list(itertools.chain(*members)), counts, traits, bool(self._capturable))
+        if self._capturable and self._batch.params:
+            self._capturable.move_to_device(groups, sharding.local(self._batch.params[0]).device)
+            settings = {index: own.read(groups[index]) for index, own in settings.items()}
+        return settings
+
     @_disable_dynamo
     def _step_all(self) -> None:
-        groups = self.param_groups
-        settings = [self._settings[index].read(group) for index, group in enumerate(groups)]
-        params = list(itertools.chain.from_iterable(group["params"] for group in groups))
-        counts = tuple(len(group["params"]) for group in groups)
-        batch = Batch(params, list(map(_grad, params)), counts, tuple(s.traits for s in settings))
-        values = [s.values for s in settings]
-        self._check_step(values)
-        with torch.no_grad():
-            plan, steps = self._planner.prepare(batch, self.state)
-
-            @functools.cache
-            def changes() -> Sequence[Group]:
-                return self._combine(values, totals(plan.reports(), self._early_reports))
-
-            with self._writing():
-                plan.run(steps, values, functools.cache(lambda: list(map(dict.__or__, values, changes()))))
-                for group, change in zip(groups, changes(), strict=True):
-                    group.update(change)
-                self._early_reports.clear()
-                self._is_under_way = False
+        settings = self._read_groups()
+        self._check_step(self.param_groups)
+        plan, gathered = self._planner.prepare(self._batch, self.state)
+        self._run(plan, gathered, settings, is_whole_step=True)
+        self._after_step()
         if self._backward:
             self._backward.begin_step(self)
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        """If the block does not reach its end, checkpoints say so until another is loaded."""
-        with interrupts_deferred():
-            was_torn, self._is_torn = self._is_torn, True
-            yield
-            self._is_torn = was_torn
+    def _run(
+        self, plan: Plan, gathered: list[Gathered], settings: dict[int, Settings], is_whole_step: bool
+    ) -> None:
+        """If it does not reach its end, checkpoints say so until another is loaded."""
+        if device := plan.captured_device():
+            if self._capturable:
+                self._capturable.used_by_graphs += [
+                    plan,
+                    *(own.values for own in settings.values()),
+                    *(each.columns[2:] for each in gathered),
+                ]
+            else:
+                check_not_capturing(device, "it counts steps on the host")
+        changes: dict[int, Group] = {}
 
-    def _check_step(self, groups: Sequence[Group]) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "A step cannot be captured in a CUDA graph: its counts and pointer tables live on the host. "
-                "Capture the forward and backward passes, and call step() outside."
-            )
+        def totals() -> Totals:
+            own, early = plan.totals(gathered), self._early_totals
+            return early | {
+                name: total + early[name] if name in early else total for name, total in own.items()
+            }
+
+        def next_values() -> Mapping[int, Group]:
+            if (
+                not changes
+            ):  # Within a step that is not whole, values that depend on the sums stay as they are.
+                changes.update(self._combine(settings, totals() if is_whole_step else {}))
+            return changes
+
+        with (
+            DeferredInterrupts(),
+            np.errstate(all="ignore"),
+        ):  # where() works out the branch that it drops, too
+            was_torn, self._is_torn = self._is_torn, True
+            plan.run(gathered, settings, next_values)
+            if self._running and is_whole_step:
+                self._keep(next_values())
+            self._early_totals = {} if is_whole_step else totals()
+            self._is_torn, self._is_under_way = was_torn, not is_whole_step
+
+    def _keep(self, changes: Mapping[int, Group]) -> None:
+        for index, change in changes.items():
+            group = self.param_groups[index]
+            for name, value in change.items():
+                if self._capturable and isinstance(group[name], Tensor):
+                    group[name].fill_(value)
+                else:
+                    group[name] = value if isinstance(value, Tensor) else type(self._running[name])(value)
 
     def _place(self, param: Tensor) -> tuple[int, int]:
         """The parameter's group, and its number among all parameters."""
         index, offset, number = self._places.get(id(param), (0, 0, 0))
-        if not any(known is param for known in self.param_groups[index]["params"][offset : offset + 1]):
+        own = self.param_groups[index]["params"] if index < len(self.param_groups) else ()
+        if offset >= len(own) or own[offset] is not param:
             self._places = {}
         if not self._places:
             numbers = itertools.count()
@@ -203,27 +276,34 @@ class RuleOptimizer(MonitorMetrics):
         index, _, number = self._places[id(param)]
         return index, number
 
-    @_disable_dynamo
     def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
         """Updates one parameter now, as OneTrainer's hooks ask. Free its gradient; end with `step()`.
 
         `group` and `i` say where the parameter is, which the optimizer knows by itself.
         """
-        check_steps_alone(self, p)
-        index, number = self._place(p)
-        settings = self._settings[index].read(self.param_groups[index])
-        values = [settings.values]
-        self._check_step(values)
-        with torch.no_grad():
-            plan, steps = self._planner.prepare(
-                Batch([p], [p.grad], (1,), (settings.traits,), number), self.state
+        self._step_some([p])
+
+    @_disable_dynamo
+    def _step_some(self, params: Sequence[Tensor]) -> None:
+        """Takes a time that does not grow with the other parameters, unless something has changed."""
+        check_steps_alone(self, params)
+        with self._lock:
+            indices, places = zip(*map(self._place, params), strict=True)
+            used, batch = range(min(indices), max(indices) + 1), self._batch
+            settings = {index: self._settings[index].read(self.param_groups[index]) for index in used}
+            if (
+                self._capturable
+                or [own.traits for own in settings.values()] != batch.traits[used.start : used.stop]
+                or not batch.holds(params, indices, places)
+            ):
+                settings = self._read_groups()
+            self._check_step(self.param_groups[used.start : used.stop])
+            grads = {
+                place: grad for place, p in zip(places, params, strict=True) if (grad := p.grad) is not None
+            }
+            self._run(
+                *self._planner.prepare_some(self._batch, grads, self.state), settings, is_whole_step=False
             )
-            with self._writing():
-                self._is_under_way = True
-                # The other parameters' sums are not in yet, so values that depend on them stay as they are.
-                plan.run(steps, values, lambda: [values[0] | self._combine(values, totals())[0]])
-                for name, sums in plan.reports().items():
-                    self._early_reports[name] += [part.clone() for part in sums]
 
     def step_in_backward(self, accumulation_steps: int = 1) -> None:
         """From now on, updates each parameter as soon as its gradient is complete, and frees that gradient.
@@ -253,11 +333,11 @@ class RuleOptimizer(MonitorMetrics):
 
     def effective_lr(self) -> list[float]:
         """Each group's step size for the next step: `d * lr` for the rules that find their own."""
-        return [float(group["lr"]) * group.get("d", 1.0) for group in self.param_groups]
+        return [float(group["lr"]) * float(group.get("d", 1.0)) for group in self.param_groups]
 
     def active_backends(self) -> tuple[str, ...]:
         """The back ends that recent steps ran on; none before the first step."""
-        buckets = (bucket for plan in self._planner.plans.values() for bucket in plan.buckets)
+        buckets = self._planner.plan.buckets if self._planner.plan else ()
         return tuple(sorted({name for bucket in buckets for name in bucket.backends}))
 
     def init_state(self) -> None:
@@ -270,8 +350,15 @@ class RuleOptimizer(MonitorMetrics):
         }
         self.state.update({param: state.rebuilt({}, layout) for param, layout in layouts.items()})
 
+    def _plain(self, group: Group) -> Group:
+        """A copy in which options and running values are numbers, which no later step changes."""
+        kinds = {name: type(self._running.get(name, 0.0)) for name in group.keys() & self._parsers().keys()}
+        return group | {name: without_tensors(group[name], kind) for name, kind in kinds.items()}
+
     def _layout(self, param: Tensor, group: Group) -> Layout:
-        return Layout(self._rule, Settings(self._parsers(), self._switches).read(group).traits, param)
+        return Layout(
+            self._rule, Settings(self._parsers(), self._switches, self._running).read(group).traits, param
+        )
 
     def _state_bytes(self, shape: Sequence[int], dtype: torch.dtype, group: Group) -> int:
         return self._layout(torch.empty(tuple(shape), dtype=dtype, device="meta"), group).state_bytes()
@@ -281,7 +368,7 @@ class RuleOptimizer(MonitorMetrics):
         if not (own := self.state.get(param)):
             return {}
         layout = self._layout(param, self.param_groups[self._place(param)[0]])
-        return {"step": own["step"], **state.decoded(own, layout, precision(dtype_name(param.dtype)))}
+        return {"step": int(own["step"]), **state.decoded(own, layout, precision(dtype_name(param.dtype)))}
 
     def state_dict(self) -> dict[str, Any]:
         if self._is_torn:
@@ -298,7 +385,8 @@ class RuleOptimizer(MonitorMetrics):
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return super().state_dict()
+        with self.register_state_dict_post_hook(checkpoint.in_saved_form, prepend=True):
+            return super().state_dict()
 
     def export_state_dict(self, *, decay_scaling: str | None = None) -> dict[str, Any]:
         """A copy of the state as the package that this rule follows saves it, for that package to load.
@@ -313,13 +401,28 @@ class RuleOptimizer(MonitorMetrics):
         # out and the first post-hook installs it, so that users' hooks see what they expect.
         states: dict[Tensor, state.StateDict] = {}
 
+        old_groups = self.param_groups
+
         def take_state_out(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             groups, restored = checkpoint.restore(self, saved)
             states.update(restored)
             return {"state": {}, "param_groups": groups}
 
+        def install(_: torch.optim.Optimizer) -> None:
+            self.state.update(states)
+            checkpoint.refill_tensors(
+                old_groups, self.param_groups, self._parsers().keys() - self._running.keys()
+            )
+            if self._capturable and self._capturable.used_by_graphs:
+                warnings.warn(
+                    "A CUDA graph that was captured before load_state_dict() still uses the old state. Take "
+                    "an ordinary step, and capture it again.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+
         with (
             self.register_load_state_dict_pre_hook(take_state_out),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(states), prepend=True),
+            self.register_load_state_dict_post_hook(install, prepend=True),
         ):
             super().load_state_dict(state_dict)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from ravine._engine import state
 from ravine._engine.state import StateDict
 from ravine._optimizer.peers.importing import Foreign
-from ravine._optimizer.settings import Group, parsed
+from ravine._optimizer.settings import Group, parsed, tensors_in
 
 if TYPE_CHECKING:
     from ravine._optimizer.base import RuleOptimizer
@@ -19,6 +19,35 @@ if TYPE_CHECKING:
 RULE_KEY, VERSION_KEY = "ravine_rule", "ravine_format"
 FORMAT_VERSION = 1
 _KEPT_FROM_LIVE = ("state_format", "backend")
+
+
+def in_saved_form(optimizer: Any, saved: dict[str, Any]) -> None:
+    """Counts and options become plain numbers, also where a step keeps them in tensors."""
+    for key, own in saved["state"].items():
+        if "step" in own:
+            saved["state"][key] = {**own, "step": int(own["step"])}
+    saved["param_groups"] = [optimizer._plain(group) for group in saved["param_groups"]]
+
+
+def refill_tensors(old_groups: Sequence[Group], groups: Sequence[Group], names: Iterable[str]) -> None:
+    """An option that its owner gave as a tensor stays that tensor, with the loaded value."""
+    filled: dict[Tensor, float] = {}
+
+    def refilled(old: Any, new: Any) -> Any:
+        if isinstance(old, tuple | list) and isinstance(new, tuple) and len(old) == len(new):
+            return tuple(map(refilled, old, new))
+        if not (isinstance(old, Tensor) and type(new) is float and old.is_floating_point()):
+            return new
+        tensor = (
+            old if filled.setdefault(old, new) == new else old.clone()
+        )  # Groups shared it, and now differ.
+        tensor.detach().fill_(new)
+        return tensor
+
+    for old_group, group in zip(old_groups, groups, strict=True):
+        group.update(
+            {name: refilled(old_group[name], group[name]) for name in names if tensors_in(old_group[name])}
+        )
 
 
 def _check_rule(optimizer: RuleOptimizer, saved_groups: list[Group]) -> None:

@@ -32,6 +32,9 @@ class MonitorMetrics(torch.optim.Optimizer):
     def _decoded_state(self, param: Tensor) -> dict[str, Any]:
         raise NotImplementedError
 
+    def _plain(self, group: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
     def _step_all(self) -> None:
         raise NotImplementedError
 
@@ -49,7 +52,7 @@ class MonitorMetrics(torch.optim.Optimizer):
                 "defaults": dict(self.defaults),
                 "state": defaultdict(dict, {copy: state}),
                 # One tensor's norm says nothing about the global one.
-                "param_groups": [group | {"params": [copy], "max_grad_norm": None}],
+                "param_groups": [self._plain(group) | {"params": [copy], "max_grad_norm": None}],
             }
         )
         twin._step_all()

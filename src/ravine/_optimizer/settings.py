@@ -2,10 +2,15 @@
 
 import difflib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from operator import is_, itemgetter
 from typing import Any, cast
 
+from torch import Tensor
+
+from ravine._backends.interface import Scalar
 from ravine._backends.select import BACKENDS
+from ravine._engine.host import leaves_of
 from ravine._engine.trace import Traits, Varying
 from ravine._formats.roles import STATE_FORMATS, WEIGHT_ROUNDINGS
 from ravine._optimizer.added import ADDED_KEY, AddedOptions
@@ -17,6 +22,7 @@ from ravine._optimizer.options import (
     one_of,
     optional,
     parse_flag,
+    parse_number,
     refused,
     whole,
 )
@@ -41,8 +47,22 @@ IMPLEMENTATION_OPTIONS: dict[str, Parser] = {
     "use_triton": parse_flag,
     "fsdp_in_use": parse_flag,
     "differentiable": refused("the kernels write past autograd. Use torch.optim for this."),
-    "capturable": refused("step counts and pointer tables live on the host. Step outside the CUDA graph."),
+    "capturable": parse_flag,
 }
+# They may lie on the parameters' device, where a step reads them without waiting, as may running values.
+_DEVICE_OPTIONS = ("lr", "betas")
+_IMMUTABLE = frozenset((float, int, bool, str, type(None)))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    items = value if isinstance(value, tuple | list) else [value]
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+def without_tensors(value: Any, kind: type = float) -> Any:
+    if isinstance(value, Tensor):
+        return kind(value.item())
+    return tuple(map(without_tensors, value)) if tensors_in(value) else value
 
 
 def parsed(group: Mapping[str, Any], parsers: Mapping[str, Parser]) -> Group:
@@ -57,6 +77,16 @@ def parsed(group: Mapping[str, Any], parsers: Mapping[str, Parser]) -> Group:
     if ADDED_KEY in result:
         cast(AddedOptions, parsers[ADDED_KEY]).pack(result)
     return result
+
+
+def with_own_tensors(group: Group, given: Mapping[str, Any]) -> Group:
+    """Puts numbers that were given as tensors back, since their owner may change them in place."""
+    own = {
+        name: value if isinstance(value, Tensor) else tuple(value)
+        for name, value in given.items()
+        if tensors_in(value) and type(group.get(name)) in (float, tuple) and name != "decay_base_lr"
+    }
+    return group | own
 
 
 def warn_of_misspelt_keys(group: Mapping[str, Any], parsers: Mapping[str, Parser]) -> None:
@@ -77,36 +107,68 @@ def _trait(value: Any) -> Any:
     return Varying(len(value) if isinstance(value, tuple) else 0)
 
 
-class Settings:
-    """One group's values as the kernels need them. Only what has changed is parsed again."""
+def _is_immutable(value: Any) -> bool:
+    return _IMMUTABLE.issuperset(map(type, value if type(value) is tuple else (value,)))
 
-    def __init__(self, parsers: Mapping[str, Parser], switches: Callable[[Group], dict[str, Any]]) -> None:
+
+class Settings:
+    """One group's values as the kernels need them. Only what may have changed is parsed again."""
+
+    def __init__(
+        self,
+        parsers: Mapping[str, Parser],
+        switches: Callable[[Group], dict[str, Any]],
+        running: Iterable[str] = (),
+        capturable: bool = False,
+    ) -> None:
         # A schedule may end a rounding error below zero.
         self._parsers: dict[str, Parser] = {**parsers, "lr": FINITE}
         self._switches, self._added = switches, cast(AddedOptions, parsers[ADDED_KEY])
-        self._parsed: Group = dict.fromkeys(parsers, self)
-        self._own_traits: Traits = ()
+        self._may_stay, self._capturable = {*_DEVICE_OPTIONS, *running}, capturable
+        self._pick = itemgetter(*parsers)
+        self._seen: list[Any] = [self] * len(parsers)  # itself where a value is to be read again
+        self._own_traits: Group = {}
+        self._switched: Group | None = None
         self.values: Group = {}
+        self.leaves: dict[tuple[Any, ...], Scalar] = {}
         self.traits: Traits = ()
+
+    def _on_device(self, name: str, value: Any) -> Any:
+        """The value with its tensors unread, or None if the host is to read it."""
+        tensors = tensors_in(value) if name in self._may_stay else []
+        if not any(self._capturable or not tensor.is_cpu for tensor in tensors):
+            return None
+        is_pair = isinstance(value, tuple | list)
+        if any(tensor.numel() != 1 for tensor in tensors) or is_pair != (name == "betas"):
+            return None  # for the parser to refuse
+        items = tuple(
+            item.detach().view(()) if isinstance(item, Tensor) else parse_number(name, item)
+            for item in (value if is_pair else [value])
+        )
+        return items if is_pair else items[0]
 
     def read(self, group: Group) -> "Settings":
         if self._added.names:
             self._added.pack(group)
-        changed = {
-            name: self._parsers[name](name, group[name])
-            for name, old in self._parsed.items()
-            if type(new := group[name]) is not type(old) or new != old
-        }
-        if changed:
-            is_reshaped = any(
-                type(new) is not float or type(self._parsed[n]) is not float for n, new in changed.items()
-            )
-            self._parsed |= changed
-            self.values = values = dict(self._parsed)
-            values |= self._added.unpacked(values.pop(ADDED_KEY))
-            if is_reshaped:
-                self._own_traits = tuple((name, _trait(value)) for name, value in values.items())
-            if values["decay_scaling"] == "schedule":
-                values["weight_decay"] /= values["decay_base_lr"] or values["lr"] or 1
-            self.traits = self._own_traits + tuple(self._switches(values).items())
+        found = self._pick(group)
+        if all(map(is_, found, self._seen)):
+            return self
+        changed, seen = {}, list(found)
+        for place, (name, value, old) in enumerate(zip(self._parsers, found, self._seen, strict=True)):
+            if value is old:
+                continue
+            if not _is_immutable(value):
+                seen[place] = self
+                if (unread := self._on_device(name, value)) is not None:
+                    changed[name] = unread
+                    continue
+            changed[name] = self._parsers[name](name, value)
+        if ADDED_KEY in changed:
+            changed |= self._added.unpacked(changed.pop(ADDED_KEY))
+        self.values, self._seen = self.values | changed, seen
+        self.leaves |= leaves_of("option", changed)
+        own_traits = self._own_traits | {name: _trait(value) for name, value in changed.items()}
+        if (own_traits, switched := self._switches(self.values)) != (self._own_traits, self._switched):
+            self._own_traits, self._switched = own_traits, switched
+            self.traits = (*own_traits.items(), *switched.items())
         return self

@@ -72,6 +72,7 @@ class Adafactor(RuleOptimizer):
         decay_scaling: str = "lr",
         max_grad_norm: float | None = None,
         backend: str = "auto",
+        capturable: bool = False,
     ) -> None:
         if optional(NON_NEGATIVE)("lr", lr) is None:
             if not parse_flag("relative_step", relative_step):
@@ -90,7 +91,7 @@ class Adafactor(RuleOptimizer):
         rates = super().effective_lr()
         for index, group in enumerate(self.param_groups):
             if group["relative_step"]:
-                t = 1 + max((self.state.get(p, {}).get("step", 0) for p in group["params"]), default=0)
+                t = 1 + max((int(self.state.get(p, {}).get("step", 0)) for p in group["params"]), default=0)
                 ceiling = 1e-6 * t if group["warmup_init"] else _PEAK_RELATIVE_STEP
                 rates[index] *= min(ceiling, t**-0.5) / _PEAK_RELATIVE_STEP
         return rates

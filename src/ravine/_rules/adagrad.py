@@ -47,6 +47,7 @@ class Adagrad(RuleOptimizer):
         decay_scaling: str = "lr",
         max_grad_norm: float | None = None,
         backend: str = "auto",
+        capturable: bool = False,
     ) -> None:
         super().__init__(locals())
 

@@ -9,10 +9,9 @@ from torch.optim.optimizer import ParamsT
 
 from ravine._engine.trace import Options, Step
 from ravine._expressions.expr import Expr
-from ravine._expressions.functions import average, sign, sqrt
+from ravine._expressions.functions import at_least, at_most, average, sign, sqrt
 from ravine._formats.roles import Role
 from ravine._optimizer.options import DECAY_RATE, NON_NEGATIVE, POSITIVE, Range, parse_flag, several, whole
-from ravine._optimizer.settings import Group
 from ravine._rules.distance import DistanceEstimator, step_size
 from ravine._rules.shared import cautious, split_decay, unless_frozen
 
@@ -20,11 +19,12 @@ from ravine._rules.shared import cautious, split_decay, unless_frozen
 class _DAdaptation(DistanceEstimator):
     _running: ClassVar = {"d": 0.0, "numerator_weighted": 0.0, "k": 0}
 
-    def _estimate(self, group: Group, numerator: float, denominator: float) -> Group:
-        root = math.sqrt(group["betas"][1])
-        weighted = root * group["numerator_weighted"] + (1 - root) * numerator
-        d_hat = min(weighted / ((1 - root) * denominator), group["d"] * group.get("growth_rate", math.inf))
-        return {"d": max(group["d"], d_hat), "numerator_weighted": weighted}
+    @staticmethod
+    def _estimate(o: Options, numerator: Expr, denominator: Expr) -> dict[str, Expr]:
+        root = sqrt(o.betas[1])
+        weighted = average(o.numerator_weighted, numerator, root)
+        d_hat = at_most(weighted / ((1 - root) * denominator), o.d * getattr(o, "growth_rate", math.inf))
+        return {"d": at_least(o.d, d_hat), "numerator_weighted": weighted}
 
 
 class DAdaptAdam(_DAdaptation):
@@ -67,6 +67,7 @@ class DAdaptAdam(_DAdaptation):
         decay_scaling: str = "lr",
         max_grad_norm: float | None = None,
         backend: str = "auto",
+        capturable: bool = False,
     ) -> None:
         super().__init__(locals() | {"layer_scale": 1.0})
 
@@ -119,6 +120,7 @@ class DAdaptLion(_DAdaptation):
         decay_scaling: str = "lr",
         max_grad_norm: float | None = None,
         backend: str = "auto",
+        capturable: bool = False,
     ) -> None:
         super().__init__(locals())
 

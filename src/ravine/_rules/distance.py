@@ -2,14 +2,19 @@
 
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from ravine._backends.devices import Download, is_capturing
+from ravine._engine.plan import Totals
 from ravine._engine.trace import Options
-from ravine._expressions.expr import Expr
+from ravine._expressions.expr import Expr, where
 from ravine._expressions.functions import sqrt
 from ravine._optimizer.base import RuleOptimizer
-from ravine._optimizer.settings import Group
+from ravine._optimizer.settings import Group, Settings
 
 _SMALLEST_USUAL_LR = 0.1
 _STEPS_UNTIL_STUCK = 200
@@ -26,16 +31,22 @@ def step_size(o: Options, corrected: bool) -> Expr:
 class DistanceEstimator(RuleOptimizer):
     """The rule reports a "numerator" and a "denominator", from which `_estimate` moves `d` on."""
 
+    def _forget_plans(self) -> None:
+        super()._forget_plans()
+        self._download: Download | None = None
+        self._watched: int | None = None
+
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         super().__init__(arguments)
-        if 0 < (lr := max(group["lr"] for group in self.param_groups)) < _SMALLEST_USUAL_LR:
+        if 0 < (lr := max(float(group["lr"]) for group in self.param_groups)) < _SMALLEST_USUAL_LR:
             warnings.warn(
                 f"{self._name} finds its own step size and lr only multiplies it, so at lr={lr:g} it may "
                 "barely move. Use lr=1.",
                 stacklevel=3,
             )
 
-    def _estimate(self, group: Group, numerator: float, denominator: float) -> Group:
+    @staticmethod
+    def _estimate(o: Options, numerator: Expr, denominator: Expr) -> dict[str, Expr]:
         raise NotImplementedError
 
     def _start(self, group: Group) -> Group:
@@ -45,17 +56,37 @@ class DistanceEstimator(RuleOptimizer):
             name: group["d0"] if name in ("d", "d_max") else value for name, value in self._running.items()
         }
 
-    def _combine(self, groups: Sequence[Group], totals: Mapping[str, float]) -> Sequence[Group]:
-        if totals["denominator"] == 0:  # No gradient yet, or lr is 0: the step does not count.
-            return [{} for _ in groups]
-        first = groups[0]
-        changes = self._estimate(first, totals["numerator"], totals["denominator"]) | {"k": first["k"] + 1}
-        if changes["k"] == _STEPS_UNTIL_STUCK and changes["d"] < min(2 * first["d0"], 1e-5):
+    @classmethod
+    def _advance(cls, o: Options, total: Callable[[str], Expr]) -> Mapping[str, Expr]:
+        changes = cls._estimate(o, total("numerator"), total("denominator")) | {"k": o.k + 1}
+        is_idle = total("denominator").equals(0)  # No gradient yet, or lr is 0: the step does not count.
+        return {name: where(is_idle, getattr(o, name), value) for name, value in changes.items()}
+
+    def _combine(self, settings: Mapping[int, Settings], totals: Totals) -> Mapping[int, Group]:
+        first = min(settings)
+        if not totals:
+            return {index: {} for index in settings}
+        return dict.fromkeys(settings, super()._combine({first: settings[first]}, totals)[first])
+
+    def _after_step(self) -> None:
+        group = self.param_groups[0]
+        if not isinstance(group["d"], Tensor):
+            self._watch(group["k"], group["d"], group)
+        elif not is_capturing(group["d"].device.type):
+            # The numbers come a few steps late, so that the host never waits for them.
+            if self._download and (numbers := self._download.arrived()):
+                self._download = None
+                self._watch(int(numbers[0]), numbers[1], group)
+            if not self._download and ((self._watched or 0) < _STEPS_UNTIL_STUCK or group.get("log_every")):
+                self._download = Download(torch.stack([group["k"], group["d"]]))
+
+    def _watch(self, k: int, d: float, group: Group) -> None:
+        last, self._watched = max(k - 1, 0) if self._watched is None else self._watched, k
+        if last < _STEPS_UNTIL_STUCK <= k and d < min(2 * group["d0"], 1e-5):
             warnings.warn(
-                f"{self._name}'s step size d is still {changes['d']:.2g} after {_STEPS_UNTIL_STUCK} steps. "
+                f"{self._name}'s step size d is still {d:.2g} after {k} steps. "
                 'Raise d0, lower eps, or give 16-bit weights weight_rounding="stochastic".',
                 stacklevel=2,
             )
-        if first.get("log_every") and first["k"] % first["log_every"] == 0:
-            logging.getLogger("ravine").info("%s step %d: d = %g", self._name, changes["k"], changes["d"])
-        return [changes for _ in groups]
+        if (every := group.get("log_every")) and (k - 1) // every > (last - 1) // every:
+            logging.getLogger("ravine").info("%s step %d: d = %g", self._name, k, d)

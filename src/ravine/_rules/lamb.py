@@ -112,6 +112,7 @@ class Lamb(RuleOptimizer):
         weight_rounding: str = "stochastic",
         decay_scaling: str = "lr",
         backend: str = "auto",
+        capturable: bool = False,
     ) -> None:
         given = dict(locals())
         preset = VARIANTS[one_of(*VARIANTS)("variant", variant)]

@@ -51,6 +51,7 @@ class Lion(RuleOptimizer):
         decay_scaling: str = "lr",
         max_grad_norm: float | None = None,
         backend: str = "auto",
+        capturable: bool = False,
     ) -> None:
         if parse_flag("decoupled_weight_decay", decoupled_weight_decay):
             super().__init__(locals() | {"decay_scaling": "schedule", "decay_base_lr": lr})

@@ -99,6 +99,7 @@ class Muon(RuleOptimizer):
         decay_scaling: str = "lr",
         max_grad_norm: float | None = None,
         backend: str = "auto",
+        capturable: bool = False,
     ) -> None:
         adamw_lr = optional(NON_NEGATIVE)("adamw_lr", adamw_lr)
         params = muon_groups(params) if isinstance(params, nn.Module) else params

@@ -65,6 +65,7 @@ class ClipLion(RuleOptimizer):
         decay_scaling: str = "schedule",
         max_grad_norm: float | None = None,
         backend: str = "auto",
+        capturable: bool = False,
     ) -> None:
         super().__init__(locals())
 
@@ -109,6 +110,7 @@ class AdaLRLion(RuleOptimizer):
         decay_scaling: str = "schedule",
         max_grad_norm: float | None = None,
         backend: str = "auto",
+        capturable: bool = False,
     ) -> None:
         super().__init__(locals())
 

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from ravine._engine.trace import Options, Step
 from ravine._expressions.expr import Expr, where
-from ravine._expressions.functions import average, sqrt
+from ravine._expressions.functions import at_least, at_most, average, sqrt
 from ravine._formats.roles import Role
 from ravine._optimizer.options import (
     DECAY_RATE,
@@ -24,6 +24,10 @@ from ravine._optimizer.options import (
 from ravine._optimizer.settings import Group
 from ravine._rules.distance import DistanceEstimator, step_size
 from ravine._rules.shared import cautious, split_decay, unless_frozen
+
+
+def _beta3(o: Options) -> Expr:
+    return sqrt(o.betas[1]) if o.beta3 is None else o.beta3
 
 
 class Prodigy(DistanceEstimator):
@@ -72,17 +76,17 @@ class Prodigy(DistanceEstimator):
         decay_scaling: str = "lr",
         max_grad_norm: float | None = None,
         backend: str = "auto",
+        capturable: bool = False,
     ) -> None:
         super().__init__(locals())
 
     @staticmethod
     def _switches(group: Group) -> dict[str, Any]:
-        return {"has_momentum": group["betas"][0] > 0, "stride": group["slice_p"]}
+        return {"has_momentum": bool(group["betas"][0] > 0), "stride": group["slice_p"]}
 
     @staticmethod
     def _rule(x: Step, o: Options) -> Expr:
-        beta3 = sqrt(o.betas[1]) if o.beta3 is None else o.beta3
-        beta1, beta2, beta3 = (unless_frozen(beta, o, 1) for beta in (*o.betas, beta3))
+        beta1, beta2, beta3 = (unless_frozen(beta, o, 1) for beta in (*o.betas, _beta3(o)))
         grad, decay = split_decay(x.weight, x.grad, o, o.decouple)
         size = step_size(o, o.use_bias_correction)
 
@@ -99,13 +103,11 @@ class Prodigy(DistanceEstimator):
             m = x.store("exp_avg", average(x.state("exp_avg", Role.AVERAGE), scaled, beta1))
         return x.weight - size * (cautious(m / (sqrt(v) + o.next.d * o.eps), grad, o) + decay * x.weight)
 
-    def _estimate(self, group: Group, numerator: float, denominator: float) -> Group:
-        beta3 = math.sqrt(group["betas"][1]) if group["beta3"] is None else group["beta3"]
-        numerator += beta3 * group["d_numerator"]
-        d_hat = group["d_coef"] * numerator / denominator
-        d = (
-            max(group["d"], d_hat) if group["d"] == group["d0"] else group["d"]
-        )  # The first rise has no limit.
-        d_max = max(group["d_max"], d_hat)
-        d = min(d_max, d * group["growth_rate"])
+    @staticmethod
+    def _estimate(o: Options, numerator: Expr, denominator: Expr) -> dict[str, Expr]:
+        numerator = numerator + _beta3(o) * o.d_numerator
+        d_hat = o.d_coef * numerator / denominator
+        d = where(o.d.equals(o.d0), at_least(o.d, d_hat), o.d)  # The first rise has no limit.
+        d_max = at_least(o.d_max, d_hat)
+        d = at_most(d_max, d * o.growth_rate)
         return {"d": d, "d_max": d_max, "d_numerator": numerator, "d_denom": denominator, "d_hat": d_hat}

@@ -1,6 +1,6 @@
 """Schedule-free AdamW."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar
 
 import torch
@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from ravine._engine.trace import Options, Step
 from ravine._expressions.expr import Expr, where
-from ravine._expressions.functions import average, sqrt
+from ravine._expressions.functions import at_least, at_most, average, sqrt
 from ravine._formats.roles import Role
 from ravine._optimizer.base import RuleOptimizer
 from ravine._optimizer.options import FINITE, NON_NEGATIVE, Range, several, whole
@@ -57,6 +57,7 @@ class ScheduleFreeAdamW(RuleOptimizer):
         decay_scaling: str = "lr",
         max_grad_norm: float | None = None,
         backend: str = "auto",
+        capturable: bool = False,
     ) -> None:
         super().__init__(locals())
 
@@ -72,20 +73,16 @@ class ScheduleFreeAdamW(RuleOptimizer):
         x.store("z", z - lr * direction)
         return x.weight + (share * (z - x.weight) + lr * (beta1 * (1 - share) - 1) * direction)
 
-    def _combine(self, groups: Sequence[Group], totals: Mapping[str, float]) -> Sequence[Group]:
-        changes = []
-        for group in groups:
-            k, lr = group["k"] + 1, _warmed_lr(group)
-            lr_max = max(lr, group["lr_max"])
-            weight = k ** group["r"] * lr_max ** group["weight_lr_power"] if lr > 0 else 0.0
-            changes.append(
-                {"k": k, "scheduled_lr": lr, "lr_max": lr_max, "weight_sum": group["weight_sum"] + weight}
-            )
-        return changes
+    @staticmethod
+    def _advance(o: Options, total: Callable[[str], Expr]) -> Mapping[str, Expr]:
+        k = o.k + 1
+        lr = o.lr * at_most(k / at_least(o.warmup_steps, 1), 1)
+        lr_max = at_least(lr, o.lr_max)
+        weight = where(lr > 0, k**o.r * lr_max**o.weight_lr_power, 0)
+        return {"k": k, "scheduled_lr": lr, "lr_max": lr_max, "weight_sum": o.weight_sum + weight}
 
-    def _check_step(self, groups: Sequence[Group]) -> None:
-        super()._check_step(groups)
-        if any(group["lr"] > 0 and not group["train_mode"] for group in groups):
+    def _check_step(self, groups: Iterable[Group]) -> None:
+        if any(not group["train_mode"] and group["lr"] > 0 for group in groups):
             raise RuntimeError(
                 "The weights hold their average, for evaluation. Call optimizer.train() before a step."
             )
@@ -105,7 +102,7 @@ class ScheduleFreeAdamW(RuleOptimizer):
     def _set_mode(self, training: bool) -> None:
         for group in self.param_groups:
             if group["train_mode"] != training:
-                beta1 = group["betas"][0]
+                beta1 = float(group["betas"][0])
                 for param in group["params"]:
                     if self.state.get(param, {}).get("step"):
                         wide = torch.promote_types(param.dtype, torch.float32)

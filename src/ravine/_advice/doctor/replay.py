@@ -33,15 +33,15 @@ class Replay:
         param = probe.param
         self._optimizer, self._probe, self._rows = optimizer, probe, rows
         self._group_index = optimizer._place(param)[0]
-        self._group = optimizer.param_groups[self._group_index] | {"max_grad_norm": None}
+        self._group = optimizer._plain(optimizer.param_groups[self._group_index]) | {"max_grad_norm": None}
         layout = optimizer._layout(self._part(param), self._group)
         self._tolerance = (
             BF16_TOLERANCE if any(stage.transforms for stage in layout.program.stages) else TOLERANCE
         )
         own = optimizer.state[param]
-        arrays = {name: self._part(value) for name, value in own.items() if isinstance(value, Tensor)}
+        arrays = {name: self._part(value) for name, value in own.items() if name != "step"}
         decoded = state.decoded(arrays, layout, "float64" if param.dtype == torch.float64 else "float32")
-        self._state = {"step": own["step"]} | {name: _wide(value) for name, value in decoded.items()}
+        self._state = {"step": int(own["step"])} | {name: _wide(value) for name, value in decoded.items()}
         self._before = _wide(self._part(param))
         self._grad = _wide(self._part(param.grad)) * _clip_factor(optimizer)
         self._expected: Tensor | None = None
@@ -59,8 +59,9 @@ class Replay:
         states = defaultdict(dict, {weight: self._state})
         twin.__setstate__({"defaults": dict(optimizer.defaults), "state": states, "param_groups": [group]})
         # Prodigy's d and the like come from all tensors together, so the twin is told them.
-        running = {name: optimizer.param_groups[self._group_index][name] for name in optimizer._running}
-        twin._combine = lambda groups, totals: [running]
+        moved_on = optimizer._plain(optimizer.param_groups[self._group_index])
+        running = {name: moved_on[name] for name in optimizer._running}
+        twin._combine = lambda settings, totals: {0: running}
         twin._step_all()
         return weight
 

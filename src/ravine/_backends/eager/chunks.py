@@ -1,76 +1,206 @@
-"""Cuts a grid into chunks, and finds their entries in tensors of any strides."""
+"""Cuts large tensors into chunks and packs small ones together, so that each operation has enough to do.
+
+A chunk's values have the shape (tensors, matrices, rows, blocks, block), or 1 in place of some of those.
+"""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ravine._expressions.kernel import Access, Grid, Operand
+from ravine._backends.devices import Uploads
+from ravine._backends.interface import Array
+from ravine._expressions.kernel import Access, Grid, Kernel, Operand
+
+_SHORTEST_PADDED = 64  # a multiple of every block size
 
 
-class Chunk(NamedTuple):
-    """Positions that follow one another in row-major order, as (matrices, rows, blocks, block)."""
+class Limits(NamedTuple):
+    chunk: int  # positions
+    packed: int  # the largest tensor that is worth copying into a pack
 
+
+class Chunk(Protocol):
+    @property
+    def members(self) -> Sequence[int]: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, array: Array, operand: Operand) -> Tensor:
+        """The operand's entries: a view of them, or a copy."""
+
+    def write(self, array: Array, operand: Operand, value: Tensor) -> None: ...
+
+    def positions(self) -> Tensor: ...
+
+    def without_padding(self, terms: Tensor) -> Tensor:
+        """Zero where a position belongs to no tensor."""
+
+
+def _span(operand: Operand) -> int:
+    return 2 if operand.dtype == "uint4" else operand.span
+
+
+def _entries(shape: tuple[int, ...], operand: Operand) -> tuple[int, ...]:
+    tensors, matrices, rows, blocks, block = shape
+    if operand.access is Access.EACH:
+        return tensors, matrices, rows, blocks, block // _span(operand)
+    if operand.access is Access.ROW:
+        return tensors, matrices, rows, 1, 1
+    if operand.access is Access.COLUMN:
+        return tensors, matrices, 1, blocks, block
+    return tensors, 1, 1, 1, 1
+
+
+def _in_blocks(columns: int, block: int) -> tuple[int, int]:
+    return (columns // block, block) if block > 1 else (1, columns)
+
+
+def _positions(first: int, row_stride: int, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    _, matrices, rows, blocks, block = shape
+    starts = (torch.arange(matrices * rows, device=device) * row_stride + first).int()
+    columns = torch.arange(blocks * block, dtype=torch.int32, device=device)
+    return (starts[:, None] + columns).view(1, *shape[1:])
+
+
+class _Part(NamedTuple):
+    """Positions of one tensor that follow one another in row-major order."""
+
+    members: tuple[int]
+    shape: tuple[int, ...]
     grid: Grid
     matrix: int
-    row: int
+    row: int  # counted through all matrices
     column: int
-    shape: tuple[int, int, int, int]
+    device: torch.device
 
-    def window(self, operand: Operand) -> tuple[int, tuple[int, ...]]:
-        """Where the chunk's entries start in the flattened operand, and their shape."""
-        matrices, rows, blocks, block = self.shape
-        row = self.matrix * self.grid.rows + self.row
+    def _window(self, array: Array, operand: Operand) -> tuple[Tensor, int, tuple[int, ...]]:
+        """The rows of dimension 0 that hold the entries, where in them those start, and their shape."""
+        (tensor,), shape, start = array.select(self.members), _entries(self.shape, operand), 0
         if operand.access is Access.EACH:
-            span = 2 if operand.dtype == "uint4" else operand.span
-            return (row * self.grid.columns + self.column) // span, (matrices, rows, blocks, block // span)
-        if operand.access is Access.ROW:
-            return row, (matrices, rows, 1, 1)
-        if operand.access is Access.COLUMN:
-            return self.matrix * self.grid.columns + self.column, (matrices, 1, blocks, block)
-        return 0, (1, 1, 1, 1)
+            start = (self.row * self.grid.columns + self.column) // _span(operand)
+        elif operand.access is Access.ROW:
+            start = self.row
+        elif operand.access is Access.COLUMN:
+            start = self.matrix * self.grid.columns + self.column
+        if tensor.is_contiguous():
+            return tensor, start, shape
+        length = tensor[0].numel()
+        return tensor[start // length : -(-(start + math.prod(shape)) // length)], start % length, shape
 
-    def positions(self, device: torch.device) -> Tensor:
-        matrices, rows, blocks, block = self.shape
-        stride = self.grid.row_stride
-        first = self.grid.first + (self.matrix * self.grid.rows + self.row) * stride + self.column
-        starts = (torch.arange(matrices * rows, device=device) * stride + first).int()
-        columns = torch.arange(blocks * block, dtype=torch.int32, device=device)
-        return (starts[:, None] + columns).view(self.shape)
+    def read(self, array: Array, operand: Operand) -> Tensor:
+        rows, start, shape = self._window(array, operand)
+        return rows.contiguous().view(-1)[start : start + math.prod(shape)].view(shape)
+
+    def write(self, array: Array, operand: Operand, value: Tensor) -> None:
+        rows, start, shape = self._window(array, operand)
+        patched = rows.contiguous()
+        patched.view(-1)[start : start + math.prod(shape)].view(shape).copy_(value)
+        if patched is not rows:
+            rows.copy_(patched)
+
+    def positions(self) -> Tensor:
+        first = self.grid.first + self.row * self.grid.row_stride + self.column
+        return _positions(first, self.grid.row_stride, self.shape, self.device)
+
+    def without_padding(self, terms: Tensor) -> Tensor:
+        return terms
 
 
-def chunks(grid: Grid, block: int, limit: int) -> Iterator[Chunk]:
-    if not grid.size:
-        return
+class _Pack(NamedTuple):
+    """Whole tensors, copied into the rows of one temporary. They may be shorter than those rows."""
+
+    members: Sequence[int]
+    shape: tuple[int, ...]
+    grids: Sequence[Grid]
+    upload: Uploads
+
+    def _padding(self) -> list[int]:
+        size = math.prod(self.shape[1:])
+        return [size - grid.size for grid in self.grids]
+
+    def _pieces(self, tensors: list[Tensor], operand: Operand) -> list[Tensor]:
+        """The tensors, each followed by its padding if any of them needs some."""
+        if operand.access is not Access.EACH or not any(padding := self._padding()):
+            return tensors
+        zeros = torch.zeros(max(padding), dtype=tensors[0].dtype, device=self.upload.device)
+        pads = {length: zeros[: length // _span(operand)] for length in set(padding)}
+        return [piece for pair in zip(tensors, map(pads.__getitem__, padding), strict=True) for piece in pair]
+
+    def read(self, array: Array, operand: Operand) -> Tensor:
+        joined: Tensor = torch._utils._flatten_dense_tensors(
+            self._pieces(array.select(self.members), operand)
+        )
+        return joined.view(_entries(self.shape, operand))
+
+    def write(self, array: Array, operand: Operand, value: Tensor) -> None:
+        tensors = array.select(self.members)
+        pieces = self._pieces(tensors, operand)
+        joined = value.to(tensors[0].dtype).expand(_entries(self.shape, operand)).reshape(-1)
+        parts = torch._utils._unflatten_dense_tensors(joined, pieces)
+        torch._foreach_copy_(tensors, parts[:: len(pieces) // len(tensors)])
+
+    def _for_each(self, name: str, numbers: list[int]) -> Tensor:
+        return self.upload((name, self.members[0]), np.array(numbers).astype(np.int32)).view(-1, 1, 1, 1, 1)
+
+    def positions(self) -> Tensor:
+        within = _positions(0, self.grids[0].row_stride, self.shape, self.upload.device)
+        firsts = [grid.first for grid in self.grids]
+        return within + self._for_each("first", firsts) if any(firsts) else within.expand(self.shape)
+
+    def without_padding(self, terms: Tensor) -> Tensor:
+        if not any(self._padding()):
+            return terms
+        sizes = self._for_each("size", [grid.size for grid in self.grids])
+        return terms.masked_fill(_positions(0, 0, self.shape, self.upload.device) >= sizes, 0)
+
+
+def _parts(member: int, grid: Grid, block: int, limit: int, device: torch.device) -> Iterator[_Part]:
     width = min(grid.columns, limit)
     height = min(grid.rows, limit // width)
     depth = limit // (width * height) if height == grid.rows else 1
     for matrix in range(0, grid.matrices, depth):
         for row in range(0, grid.rows, height):
             for column in range(0, grid.columns, width):
-                columns = min(width, grid.columns - column)
-                inner = (columns // block, block) if block > 1 else (1, columns)
-                outer = (min(depth, grid.matrices - matrix), min(height, grid.rows - row))
-                yield Chunk(grid, matrix, row, column, outer + inner)
+                outer = 1, min(depth, grid.matrices - matrix), min(height, grid.rows - row)
+                shape = outer + _in_blocks(min(width, grid.columns - column), block)
+                yield _Part((member,), shape, grid, matrix, matrix * grid.rows + row, column, device)
 
 
-def read(tensor: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
-    """Entries from `start` on in row-major order: a view, or a copy if the strides are odd."""
-    count = math.prod(shape)
-    if not tensor.is_contiguous():
-        length = tensor[0].numel()
-        tensor, start = tensor[start // length : -(-(start + count) // length)].contiguous(), start % length
-    return tensor.view(-1)[start : start + count].view(shape)
+def _padded(length: int) -> int:
+    """The next power of two, or three quarters of it. Packs of other tensors then leave its sums alone."""
+    power = max(1 << (length - 1).bit_length(), _SHORTEST_PADDED)
+    return power * 3 // 4 if power > _SHORTEST_PADDED and length <= power * 3 // 4 else power
 
 
-def write(tensor: Tensor, start: int, shape: tuple[int, ...], value: Tensor) -> None:
-    if tensor.is_contiguous():
-        read(tensor, start, shape).copy_(value)
-        return
-    length = tensor[0].numel()
-    rows = tensor[start // length : -(-(start + math.prod(shape)) // length)]
-    patched = rows.contiguous()
-    write(patched, start % length, shape, value)
-    rows.copy_(patched)
+class Cutter:
+    def __init__(self, kernel: Kernel, grids: Sequence[Grid], limits: Limits, upload: Uploads) -> None:
+        self._block, self._grids, self._limits, self._upload = kernel.block, grids, limits, upload
+        is_flat = {operand.access for operand in kernel.operands} - {Access.TENSOR} == {Access.EACH}
+        # Small tensors that have the same slot can share a pack.
+        self._slots = [
+            Grid(1, 1, _padded(grid.size))
+            if is_flat and grid.size == grid.columns
+            else grid._replace(first=0)
+            for grid in grids
+        ]
+
+    def chunks(self, members: Iterable[int]) -> Iterator[Chunk]:
+        packs: dict[Grid, list[int]] = defaultdict(list)
+        for member in members:
+            grid = self._grids[member]
+            if grid.size > self._limits.packed:
+                yield from _parts(member, grid, self._block, self._limits.chunk, self._upload.device)
+            elif grid.size:
+                packs[self._slots[member]].append(member)
+        for slot, alike in packs.items():
+            count = max(self._limits.chunk // slot.size, 1)
+            for start in range(0, len(alike), count):
+                own = alike[start : start + count]
+                shape = (len(own), slot.matrices, slot.rows, *_in_blocks(slot.columns, self._block))
+                yield _Pack(own, shape, [self._grids[member] for member in own], self._upload)

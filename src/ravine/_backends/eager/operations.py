@@ -1,6 +1,7 @@
 """A kernel's operations in torch."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,8 +9,31 @@ from torch import Tensor
 
 from ravine._expressions.kernel import Access
 
-_SUMMED_DIMS = {Access.TENSOR: (0, 1, 2, 3), Access.ROW: (2, 3), Access.COLUMN: (1,)}
+_SUMMED_DIMS = {Access.TENSOR: (1, 2, 3, 4), Access.ROW: (3, 4), Access.COLUMN: (2,)}
 _RUN = 512
+LARGEST_SERIAL_SUM = 1 << 14
+_ONE = torch.from_numpy(np.array(1, np.float32))
+
+
+def on_device(x: Tensor, device: torch.device) -> Tensor:
+    """Some operations would copy a CPU scalar to the device, and wait for it to get there."""
+    return x if x.device == device else torch.full((), x.item(), dtype=x.dtype, device=device)
+
+
+def _where(*args: Tensor, out: Tensor | None = None) -> Tensor:
+    device = next((arg.device for arg in args if not arg.is_cpu), args[0].device)
+    condition, if_true, if_false = (on_device(arg, device) for arg in args)
+    if out is None:
+        return torch.where(condition, if_true, if_false)
+    return torch.where(condition, if_true, if_false, out=out)
+
+
+def _scaled_sum(sign: int, x: Tensor, y: Tensor, scale: Tensor, out: Tensor | None = None) -> Tensor:
+    if scale.ndim or not scale.is_cpu or not (x.ndim and y.ndim):
+        return torch.add(x, y * scale, alpha=sign, out=out)
+    if x.is_cpu:  # With `alpha`, torch would not round the product as the kernels do.
+        return torch.addcmul(x, y, _ONE, value=sign * scale.item(), out=out)
+    return torch.add(x, y, alpha=sign * scale.item(), out=out)
 
 
 def _shift_zeros_in(x: Tensor, amount: Tensor, out: Tensor | None = None) -> Tensor:
@@ -30,6 +54,8 @@ def _sqrt(x: Tensor, out: Tensor | None = None) -> Tensor:
 WRITERS: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "sub": torch.sub,
+    "add_scaled": partial(_scaled_sum, 1),
+    "sub_scaled": partial(_scaled_sum, -1),
     "mul": torch.mul,
     "div": torch.div,
     "mod": torch.remainder,
@@ -41,7 +67,7 @@ WRITERS: dict[str, Callable[..., Tensor]] = {
     "lt": torch.lt,
     "le": torch.le,
     "eq": torch.eq,
-    "where": torch.where,
+    "where": _where,
     "and": torch.bitwise_and,
     "or": torch.bitwise_or,
     "xor": torch.bitwise_xor,
@@ -65,7 +91,7 @@ def summed(terms: Tensor, keep: Access) -> Tensor:
     dims = _SUMMED_DIMS[keep]
     if (
         terms.is_cpu
-        and terms.numel() > _RUN
+        and terms.numel() > LARGEST_SERIAL_SUM
         and all(n == 1 or dim in dims for dim, n in enumerate(terms.shape))
     ):
         flat, whole = terms.reshape(-1), terms.numel() // _RUN * _RUN

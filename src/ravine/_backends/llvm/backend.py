@@ -1,23 +1,25 @@
 """Compiles kernels for a processor and launches them."""
 
+import ctypes
 import platform
-import threading
+from collections.abc import Mapping
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from ravine._backends.interface import BackendUnavailableError, Integers
+from ravine._backends.devices import flushes_denormals
+from ravine._backends.interface import BackendUnavailableError
 from ravine._backends.llvm import threads
-from ravine._backends.llvm.driver import module_text
-from ravine._backends.tables import Run, TableBackend
+from ravine._backends.llvm.driver import Job, module_text
+from ravine._backends.llvm.jit import Compiler
+from ravine._backends.tables import Run, TableBackend, Tables
 from ravine._backends.tiles import Tile
 from ravine._expressions.kernel import Kernel
 
 _POSITIONS_PER_THREAD = 1 << 15
-_lock = threading.Lock()
+# Threads that took small tiles one by one would spend their time on the counter that they share.
+_POSITIONS_AT_ONCE = 1 << 13
 
 
 class LlvmBackend(TableBackend):
@@ -25,57 +27,40 @@ class LlvmBackend(TableBackend):
     tile_size = 1 << 16
 
     def __init__(self, cpu: str | None = None, features: str | None = None) -> None:
-        """For this processor, or for one whose instructions it also has."""
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        self._cpu = cpu or llvm.get_host_cpu_name()
-        self._features = llvm.get_host_cpu_features().flatten() if features is None else features
-        self._compiled: dict[Kernel, tuple[Any, Any]] = {}
+        self._compiler = Compiler(cpu, features)
+        self._compiled: dict[Kernel, Any] = {}
 
-    def _has(self, feature: str) -> bool:
-        return f"+{feature}" in self._features.split(",")
-
-    def _machine(self) -> Any:
-        target = llvm.Target.from_triple(llvm.get_process_triple())
-        return target.create_target_machine(self._cpu, self._features, opt=2, jit=True)
-
-    def _module(self, kernel: Kernel, machine: Any) -> Any:
-        is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-        if is_x86 and not self._has("f16c") and any(op.dtype == "float16" for op in kernel.operands):
+    def _text(self, kernel: Kernel) -> str:
+        has, is_x86 = self._compiler.has, platform.machine().lower() in ("x86_64", "amd64")
+        if is_x86 and not has("f16c") and any(operand.dtype == "float16" for operand in kernel.operands):
             raise BackendUnavailableError("this processor has no fp16 conversions")
-        lanes = kernel.block if kernel.block > 1 else 32 if self._has("avx512f") else 16
-        module = llvm.parse_assembly(module_text(kernel, lanes))
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-        tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
-        builder = llvm.create_pass_builder(machine, tuning)
-        builder.getModulePassManager().run(module, builder)
-        return module
+        return module_text(kernel, kernel.block if kernel.block > 1 else 32 if has("avx512f") else 16, is_x86)
 
     def assembly(self, kernel: Kernel) -> str:
-        machine = self._machine()
-        return str(machine.emit_assembly(self._module(kernel, machine)))
+        return self._compiler.assembly(self._text(kernel))
 
     def _function(self, kernel: Kernel) -> Any:
-        with _lock:
-            if kernel not in self._compiled:
-                machine = self._machine()
-                engine = llvm.create_mcjit_compiler(self._module(kernel, machine), machine)
-                engine.finalize_object()
-                # The engine owns the machine code.
-                self._compiled[kernel] = threads.Function(engine.get_function_address("run")), engine
-            return self._compiled[kernel][0]
+        if kernel not in self._compiled:
+            self._compiled[kernel] = threads.Function(self._compiler.address(self._text(kernel)))
+        return self._compiled[kernel]
 
-    def prepare(self, kernel: Kernel, tiles: Integers, device: torch.device) -> Run:
+    def prepare(self, kernel: Kernel, tables: Tables, device: torch.device) -> Run:
         if device.type != "cpu":
             raise BackendUnavailableError("it runs on CPU tensors only")
-        function = self._function(kernel)
-        positions = int(tiles[:, Tile.ROWS] @ tiles[:, Tile.COLUMNS])
-        useful_threads = max(1, min(len(tiles), positions // _POSITIONS_PER_THREAD))
+        function, first_tiles = self._function(kernel), tables.first_tiles
+        sizes = tables.tiles[:, Tile.ROWS] * tables.tiles[:, Tile.COLUMNS]
+        positions_before = np.concatenate([[0], np.cumsum(sizes)])[first_tiles].tolist()
+        job = (ctypes.c_int64 * len(Job))()
+        job[Job.TILES :] = [table.ctypes.data for table in (tables.tiles, tables.tensors, tables.scalars)]
 
-        def run(tensors: Integers, scalars: NDArray[np.int32]) -> None:
-            words = (0, len(tiles), tiles.ctypes.data, tensors.ctypes.data, scalars.ctypes.data)
-            job = np.array(words, np.int64)  # in the order of driver.Job
-            threads.run(function, job.ctypes.data, min(useful_threads, torch.get_num_threads()))
+        def run(first: int, end: int, as_tensors: Mapping[int, torch.Tensor]) -> None:
+            for index, value in as_tensors.items():
+                tables.scalar_columns[index][first:end] = value.numpy()
+            start, stop = first_tiles[first], first_tiles[end]
+            positions = positions_before[end] - positions_before[first]
+            at_once = max(1, _POSITIONS_AT_ONCE * (stop - start) // positions)
+            job[: Job.TILES] = [start, stop, at_once, flushes_denormals()]
+            useful_threads = max(1, min(stop - start, positions // _POSITIONS_PER_THREAD))
+            threads.run(function, ctypes.addressof(job), min(useful_threads, torch.get_num_threads()))
 
         return run

@@ -1,4 +1,4 @@
-"""Prints the function that each thread runs: take the next tile, and call `@span` on its rows."""
+"""Prints the function that each thread runs: take the next tiles, and call `@span` on their rows."""
 
 import enum
 
@@ -13,10 +13,28 @@ class Job(enum.IntEnum):
     """The 64-bit words that `@run` gets a pointer to."""
 
     NEXT_TILE = 0
-    TILE_COUNT = 1
-    TILES = 2
-    TENSORS = 3
-    SCALARS = 4
+    END_TILE = 1
+    TILES_AT_ONCE = 2
+    FLUSHES_DENORMALS = 3
+    TILES = 4
+    TENSORS = 5
+    SCALARS = 6
+
+
+# torch.set_flush_denormal reaches only the calling thread, so a result would depend on who took its tile.
+_TAKE_CALLERS_MODE = """
+%mode.at = alloca i32
+call void @llvm.x86.sse.stmxcsr(ptr %mode.at)
+%own_mode = load i32, ptr %mode.at
+%keeping = and i32 %own_mode, -32833
+%flushing = or i32 %own_mode, 32832
+%flushes = icmp ne i64 %flushes_denormals, 0
+%mode = select i1 %flushes, i32 %flushing, i32 %keeping
+store i32 %mode, ptr %mode.at
+call void @llvm.x86.sse.ldmxcsr(ptr %mode.at)
+"""
+_RESTORE_MODE = "store i32 %own_mode, ptr %mode.at\ncall void @llvm.x86.sse.ldmxcsr(ptr %mode.at)"
+_MODE_DECLARATIONS = "declare void @llvm.x86.sse.stmxcsr(ptr)\ndeclare void @llvm.x86.sse.ldmxcsr(ptr)"
 
 
 def _words(base: str, fields: dict[str, int], type_: str = "i64") -> str:
@@ -75,7 +93,7 @@ def _tail(kernel: Kernel) -> str:
     return "\n".join([*before, _call(pointers, "1", "%tail_position", "%rest32"), *after])
 
 
-def module_text(kernel: Kernel, lanes: int) -> str:
+def module_text(kernel: Kernel, lanes: int, is_x86: bool) -> str:
     operands = range(len(kernel.operands))
     pads = "\n".join(
         f"%pad{index} = alloca <{lanes} x i32>\nstore <{lanes} x i32> zeroinitializer, ptr %pad{index}"
@@ -85,23 +103,32 @@ def module_text(kernel: Kernel, lanes: int) -> str:
     return f"""
 {SpanPrinter(kernel, lanes).text()}
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+{_MODE_DECLARATIONS * is_x86}
 attributes #0 = {{ noinline nounwind "min-legal-vector-width"="512" }}
 
 define void @run(ptr %job) nounwind {{
 entry:
 {pads}
-{_words("%job", {"tile_count": Job.TILE_COUNT})}
+{_words("%job", {word.name.lower(): word for word in Job if Job.NEXT_TILE < word < Job.TILES})}
 {_words("%job", {"tiles": Job.TILES, "tensors": Job.TENSORS, "scalars": Job.SCALARS}, "ptr")}
+{_TAKE_CALLERS_MODE * is_x86}
 br label %take
 take:
-%taken = atomicrmw add ptr %job, i64 1 monotonic
-%any = icmp slt i64 %taken, %tile_count
-br i1 %any, label %tile, label %finish
-tile:
+%first_taken = atomicrmw add ptr %job, i64 %tiles_at_once monotonic
+%end_taken = add i64 %first_taken, %tiles_at_once
+br label %each_tile
+each_tile:
+%taken = phi i64 [%first_taken, %take], [%next_taken, %tile_done]
+%any = icmp slt i64 %taken, %end_tile
+br i1 %any, label %look, label %finish
+look:
 %this_tile = getelementptr [{len(Tile)} x i64], ptr %tiles, i64 %taken
 {_words("%this_tile", {field.name.lower(): field for field in Tile})}
 %this_tensor = getelementptr [{len(Field) + len(operands)} x i64], ptr %tensors, i64 %tensor
 {_words("%this_tensor", {f"tensor_{field.name.lower()}": field for field in Field})}
+%has_work = icmp ne i64 %tensor_is_active, 0
+br i1 %has_work, label %tile, label %tile_done
+tile:
 {_words("%this_tensor", {f"base{index}": len(Field) + index for index in operands}, "ptr")}
 %own_scalars = getelementptr [{len(kernel.scalars)} x i32], ptr %scalars, i64 %tensor
 %matrix_start = mul i64 %matrix, %tensor_columns
@@ -136,8 +163,13 @@ br label %row_done
 row_done:
 %next_row = add i64 %row, 1
 %more_rows = icmp slt i64 %next_row, %end_row
-br i1 %more_rows, label %each_row, label %take
+br i1 %more_rows, label %each_row, label %tile_done
+tile_done:
+%next_taken = add i64 %taken, 1
+%more_taken = icmp slt i64 %next_taken, %end_taken
+br i1 %more_taken, label %each_tile, label %take
 finish:
+{_RESTORE_MODE * is_x86}
 ret void
 }}
 """

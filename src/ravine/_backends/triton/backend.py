@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import torch
 import triton
 
-from ravine._backends.interface import BackendUnavailableError, Integers
-from ravine._backends.tables import Run, TableBackend
+from ravine._backends.interface import BackendUnavailableError
+from ravine._backends.tables import Run, TableBackend, Tables
 from ravine._backends.triton import build
+from ravine._backends.triton.launch import TableRun
 from ravine._backends.triton.source import STRIP, Tuning, has_rows, patch_widths, source
 from ravine._backends.triton.trial import Trial
-from ravine._backends.triton.uploads import TableRun
 from ravine._expressions.kernel import Kernel
 
 _OLDEST_TRITON = (3, 6)
@@ -47,15 +47,15 @@ class _Untried(TableBackend):
     def widest_tile(self, kernel: Kernel) -> int:
         return STRIP if has_rows(kernel) else self.tile_size
 
-    def prepare(self, kernel: Kernel, tiles: Integers, device: torch.device) -> Run:
-        variant = kernel, patch_widths(kernel, tiles, self.tuning.patch), device
+    def prepare(self, kernel: Kernel, tables: Tables, device: torch.device) -> Run:
+        variant = kernel, patch_widths(kernel, tables.tiles, self.tuning.patch), device
         if variant not in self._launchers:
             text = source(*variant[:2], self.tuning.patch)
             is_gpu = device.type == "cuda"
             self._launchers[variant] = (
                 build.for_gpu(text, device, self.tuning) if is_gpu else build.for_interpreter(text)
             )
-        return TableRun(self._launchers[variant], tiles, device)
+        return TableRun(self._launchers[variant], tables, device)
 
 
 class TritonBackend(_Untried):
@@ -76,15 +76,15 @@ class TritonBackend(_Untried):
             return str(error)
         return None
 
-    def prepare(self, kernel: Kernel, tiles: Integers, device: torch.device) -> Run:
+    def prepare(self, kernel: Kernel, tables: Tables, device: torch.device) -> Run:
         if device.type != ("cpu" if triton.knobs.runtime.interpret else "cuda"):
             raise BackendUnavailableError(
                 "it runs on CUDA and ROCm tensors, or with TRITON_INTERPRET=1 on CPU tensors instead"
             )
-        variant = kernel, patch_widths(kernel, tiles, self.tuning.patch), device
+        variant = kernel, patch_widths(kernel, tables.tiles, self.tuning.patch), device
         with self._lock:
             if variant not in self._faults:
                 self._faults[variant] = self._fault(variant)
             if fault := self._faults[variant]:
                 raise BackendUnavailableError(fault)
-            return self._untried.prepare(kernel, tiles, device)
+            return self._untried.prepare(kernel, tables, device)

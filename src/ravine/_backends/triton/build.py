@@ -12,11 +12,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import ASTSource
 
+from ravine._backends.devices import current_stream
 from ravine._backends.triton.source import Tuning
 
-# Takes the number of tiles, and the tables of tiles, tensors and scalars.
-Launcher = Callable[[int, Tensor, Tensor, Tensor], None]
-_SIGNATURE = {"tiles": "*i64", "tensors": "*i64", "scalars": "*i32"}
+# Takes the number of tiles, and the arguments of this signature.
+Launcher = Callable[[int, Tensor, Tensor, Tensor, int, int], None]
+_SIGNATURE = {
+    "tiles": "*i64",
+    "tensors": "*i64",
+    "scalars": "*i32",
+    "first_tile": "i32",
+    "first_tensor": "i32",
+}
 
 
 def _add(a, b):  # type: ignore[no-untyped-def]
@@ -27,18 +34,31 @@ def _larger(a, b):  # type: ignore[no-untyped-def]
     return tl.maximum(a, b)
 
 
-def _function(source: str, add: Any, larger: Any) -> Any:
+def _root(x):  # type: ignore[no-untyped-def]
+    return tl.sqrt_rn(x)
+
+
+def _scaled_root(x):  # type: ignore[no-untyped-def]
+    """On ROCm, Triton 3.6 gives NaN for the root of a denormal. Scaling by 2**64 and back is exact."""
+    is_tiny = x < 1e-30
+    return tl.sqrt_rn(x * tl.where(is_tiny, 2.0**64, 1.0)) * tl.where(is_tiny, 2.0**-32, 1.0)
+
+
+def _function(source: str, **functions: Any) -> Any:
     # Triton reads a function's text back through `inspect`, which looks in linecache.
     name = f"<ravine {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-    names = {"__name__": __name__, "tl": tl, "add": add, "larger": larger}
+    names = {"__name__": __name__, "tl": tl, **functions}
     exec(compile(source, name, "exec"), names)
     return names["ravine_stage"]
 
 
 def binary(source: str, target: Any, tuning: Tuning) -> Any:
     """Compiles for a `GPUTarget`, which need not be present. Triton keeps the result on disk."""
-    function = triton.JITFunction(_function(source, triton.JITFunction(_add), triton.JITFunction(_larger)))
+    functions = {"add": _add, "larger": _larger, "root": _root if target.backend == "cuda" else _scaled_root}
+    function = triton.JITFunction(
+        _function(source, **{n: triton.JITFunction(f) for n, f in functions.items()})
+    )
     # Both keep denormals, as every back end does.
     own = {"enable_reflect_ftz": False, "maxnreg": tuning.registers}
     options = {
@@ -55,9 +75,9 @@ def for_gpu(source: str, device: torch.device, tuning: Tuning) -> Launcher:
     with torch.cuda.device(device):
         compiled = binary(source, triton.runtime.driver.active.get_current_target(), tuning)
 
-    def launch(count: int, *tables: Tensor) -> None:
-        with torch.cuda.device(device):
-            compiled[count, 1, 1](*tables, stream=torch.cuda.current_stream(device).cuda_stream)
+    def launch(count: int, *arguments: Tensor | int) -> None:
+        with torch.cuda.device(device.index):
+            compiled[count, 1, 1](*arguments, stream=current_stream(device))
 
     return launch
 
@@ -66,10 +86,11 @@ def for_interpreter(source: str) -> Launcher:
     from triton.runtime.interpreter import InterpretedFunction
 
     # The interpreter hands a reduction to NumPy only if it knows the combiner.
-    function = InterpretedFunction(_function(source, tl.standard._sum_combine, tl.standard._elementwise_max))
+    combiners = {"add": tl.standard._sum_combine, "larger": tl.standard._elementwise_max}
+    function = InterpretedFunction(_function(source, root=_root, **combiners))
 
-    def launch(count: int, *tables: Tensor) -> None:
+    def launch(count: int, *arguments: Tensor | int) -> None:
         with np.errstate(all="ignore"):
-            function[(count,)](*tables)
+            function[(count,)](*arguments)
 
     return launch

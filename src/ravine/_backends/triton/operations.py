@@ -20,9 +20,9 @@ _OPERATIONS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
-    # Triton's `/` and `tl.sqrt` are approximate.
+    # Triton's `/` is approximate, as is `tl.sqrt`.
     "div": "tl.div_rn({0}, {1})",
-    "sqrt": "tl.sqrt_rn({0})",
+    "sqrt": "root({0})",
     "mod": f"({{0}}{_AS_UNSIGNED} % {{1}}{_AS_UNSIGNED}){_AS_INT}",
     "abs": "tl.abs({0})",
     "sign": "tl.where({0} > 0.0, 1.0, tl.where({0} < 0.0, -1.0, 0.0))",

@@ -14,6 +14,7 @@ from ravine._backends.interface import Integers
 from ravine._backends.tables import Field
 from ravine._backends.tiles import SHORTEST_ROW, Tile
 from ravine._backends.triton.operations import POINTEES, expression, narrowed, widened
+from ravine._backends.triton.shifts import entries_per_vector, shifted
 from ravine._expressions.kernel import Access, Instruction, Kernel
 
 VECTOR = 8  # neighbours that a thread takes: 128 bits of bf16
@@ -127,6 +128,9 @@ class _Path(NamedTuple):
         dtype, access, _ = self.kernel.operands[index]
         mask = {Access.ROW: "in_rows", Access.COLUMN: "in_columns"}.get(access, "inside")
         yield f"v{number} = " + widened(f"tl.load({self._place(index)}, {mask})", dtype)
+        if self.is_aligned and index == self.kernel.gradient:
+            place = f"{self._place(index)} + {entries_per_vector(dtype)}"
+            yield f"following = tl.load({place}, inside & (shift != 0))"
         if dtype == "uint4":
             yield f"v{number} = tl.reshape(tl.join(v{number} & 15, v{number} >> 4), {self.shape})"
 
@@ -185,10 +189,20 @@ class _Path(NamedTuple):
         first = f"across * {self.unit} + {self._lanes(self.kernel.block)} * {self.kernel.block}"
         yield f"in_columns = {first} < width // {self.unit} * {self.unit}"
 
+    def _shifted_gradient(self) -> Iterator[str]:
+        if self.is_aligned and (index := self.kernel.gradient) is not None:
+            number = self.kernel.instructions.index(Instruction("load", "float", (), index))
+            dtype = self.kernel.operands[index].dtype
+            yield "if shift != 0:"
+            yield from _indented(
+                shifted(f"v{number}", widened("following", dtype), self.shape, entries_per_vector(dtype))
+            )
+
     def _patch(self) -> Iterator[str]:
         yield "inside = in_rows & in_columns"
         yield "units = row_start + across"
         yield from self._instructions(_BY_ELEMENT, _READ)
+        yield from self._shifted_gradient()
         yield from self._instructions(_BY_ELEMENT, _WORK)
         yield from _overwrites(self.kernel)
         yield from self._instructions(_BY_ELEMENT, _WRITE)
@@ -231,12 +245,14 @@ def _added(terms: str, *axes: int) -> str:
 
 
 def _prologue(kernel: Kernel) -> Iterator[str]:
-    yield f"tile = tiles + tl.program_id(0).to(tl.int64) * {len(Tile)}"
+    yield f"tile = tiles + (tl.program_id(0).to(tl.int64) + first_tile) * {len(Tile)}"
     for field in Tile:
         name = {Tile.ROWS: "height", Tile.COLUMNS: "width"}.get(field)
         yield f"{name or field.name.lower()} = tl.load(tile + {field:d})" + (".to(tl.int32)" if name else "")
-    yield f"own = tensors + tensor * {len(Field) + len(kernel.operands)}"
-    yield f"own_scalars = scalars + tensor * {len(kernel.scalars)}"
+    yield f"own = tensors + (tensor - first_tensor) * {len(Field) + len(kernel.operands)}"
+    yield f"if tl.load(own + {Field.IS_ACTIVE:d}) == 0:"
+    yield "    return"
+    yield f"own_scalars = scalars + (tensor - first_tensor) * {len(kernel.scalars)}"
     yield f"columns = tl.load(own + {Field.COLUMNS:d})"
     yield f"row_stride = tl.load(own + {Field.ROW_STRIDE:d}).to(tl.int32)"
     yield f"position = tl.load(own + {Field.FIRST_POSITION:d}) + first_row * row_stride + first_column"
@@ -257,7 +273,10 @@ def _paths(kernel: Kernel, widths: tuple[int, ...], patch: int) -> Iterator[str]
     if not _vectors(kernel):  # such as a stage with one value a tensor
         yield from _Path(kernel, 1, widths[-1] if has_rows(kernel) else SHORTEST_ROW, False).lines()
         return
-    addresses = " | ".join(f"a{index}" for index in _vectors(kernel))
+    if kernel.gradient is not None:
+        entry_bytes = 16 // entries_per_vector(kernel.operands[kernel.gradient].dtype)
+        yield f"shift = ((a{kernel.gradient} & 15) // {entry_bytes}).to(tl.int32)"
+    addresses = " | ".join([f"a{index}" for index in _vectors(kernel) if index != kernel.gradient] or ["0"])
     yield f"is_odd = (((start | stride | width) & {VECTOR - 1}) | (({addresses}) & 15)) != 0"
     yield "path = is_odd.to(tl.int32)" + "".join(f" + 2 * (width > {w}).to(tl.int32)" for w in widths[:-1])
     # Scalar accesses need more registers, and the neediest path sets the number for all.
@@ -270,6 +289,6 @@ def _paths(kernel: Kernel, widths: tuple[int, ...], patch: int) -> Iterator[str]
 
 
 def source(kernel: Kernel, widths: tuple[int, ...], patch: int) -> str:
-    """Defines `ravine_stage`, given `tl` and the combiners `add` and `larger`. No user's text gets in."""
+    """Defines `ravine_stage`, given `tl`, `root`, `add` and `larger`. No user's text gets in."""
     body = _indented([*_prologue(kernel), *_paths(kernel, widths, patch)])
-    return "\n".join(["def ravine_stage(tiles, tensors, scalars):", *body, ""])
+    return "\n".join(["def ravine_stage(tiles, tensors, scalars, first_tile, first_tensor):", *body, ""])

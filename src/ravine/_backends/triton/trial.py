@@ -6,21 +6,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ravine._backends.devices import denormals_kept, upload
 from ravine._backends.eager.backend import EAGER
-from ravine._backends.interface import Backend, BackendUnavailableError, Tensors
-from ravine._backends.transfer import upload
+from ravine._backends.interface import Active, Backend, BackendUnavailableError, Tensors
 from ravine._backends.triton.source import VECTOR, has_rows
 from ravine._expressions.kernel import Access, Grid, Kernel, Operand
 
 _CPU = torch.device("cpu")
 _MARGIN = 32  # entries around each tensor, which must not change
+# At some positions, state is denormal and so is the gradient's square. Devices differ most there.
+_TINY_EVERY, _TINY_GRADIENT, _DENORMAL = 7, 1e-20, 1e-39
 _SUM_TOLERANCE = 1e-4  # of the largest sum, since the order of addition differs
 
 
 def _grids(kernel: Kernel, widths: Sequence[int], patch: int) -> list[Grid]:
-    """An aligned and an odd one for each width, both with a patch that is only partly filled."""
+    """For each width, with a patch that is only partly filled: one that is aligned, one that is so but for
+    its gradient, and an odd one."""
     if any(kernel.operands[index].access is Access.TENSOR for index in kernel.targets("store")):
-        return [Grid(1, 1, 1)] * 2
+        return [Grid(1, 1, 1)] * 3
     unit, grids = max(kernel.block, VECTOR), []
     for width in widths:
         if width == patch:
@@ -31,7 +34,7 @@ def _grids(kernel: Kernel, widths: Sequence[int], patch: int) -> list[Grid]:
                 (matrices, rows + 1, width),
                 (1, rows // 2 + 1, max(width - kernel.block, kernel.block)),
             ]
-        grids += [Grid(*shape, first=12345, row_stride=shape[2] + unit) for shape in shapes]
+        grids += [Grid(*shape, first=12345, row_stride=shape[2] + unit) for shape in (shapes[0], *shapes)]
     return grids
 
 
@@ -57,7 +60,7 @@ class Trial:
     """Random operands for every path of a kernel. It leaves torch's generators alone."""
 
     def __init__(self, kernel: Kernel, widths: Sequence[int], patch: int) -> None:
-        self._kernel, self._grids = kernel, dict(enumerate(_grids(kernel, widths, patch)))
+        self._kernel, self._grids = kernel, _grids(kernel, widths, patch)
         random, positive = np.random.default_rng(0), _under_a_root(kernel)
         self._scalars = random.uniform(0.1, 0.9, (len(kernel.scalars), len(self._grids)))
         is_integer = np.array([kind == "int" for kind in kernel.scalars], bool)
@@ -66,8 +69,8 @@ class Trial:
         self._buffers: list[Tensor] = []
         for index, operand in enumerate(kernel.operands):
             spans, end = [], 0
-            for member, grid in self._grids.items():
-                start = (end // _MARGIN + 2) * _MARGIN + member % 2
+            for member, grid in enumerate(self._grids):
+                start = (end // _MARGIN + 2) * _MARGIN + (0, 3 * (index == kernel.gradient), 1)[member % 3]
                 spans.append(slice(start, end := start + _entries(operand, grid)))
             if "int" in operand.dtype:
                 top = 128 if operand.dtype == "int8" and index in positive else 256
@@ -78,6 +81,8 @@ class Trial:
             else:
                 signs = random.choice([1] if index in positive else [-1, 1], end + _MARGIN)
                 values = signs * random.uniform(0.25, 1, len(signs))
+                for span in spans if operand[1:] == (Access.EACH, 1) else ():
+                    values[span][1::_TINY_EVERY] *= _TINY_GRADIENT if index == kernel.gradient else _DENORMAL
                 buffer = torch.from_numpy(values).to(getattr(torch, operand.dtype))
             for span in spans if index in kernel.targets("sum") else ():
                 buffer[span] = 0
@@ -91,12 +96,13 @@ class Trial:
             tensors = [buffer[span] for span in spans]
             arrays.append(Tensors(tensors, np.array([tensor.data_ptr() for tensor in tensors], np.int64)))
         launch = backend.bind(self._kernel, self._grids, device)
-        launch(arrays, self._scalars)
+        launch(arrays, list(self._scalars), Active.of(range(len(self._grids))))
         return [buffer.cpu() for buffer in buffers]
 
     def check(self, backend: Backend, device: torch.device) -> None:
         """The reference runs on the CPU, so a kernel that passes also rounds as the CPU does."""
-        pairs = zip(self.results(backend, device), self.results(EAGER, _CPU), strict=True)
+        with denormals_kept():
+            pairs = zip(self.results(backend, device), self.results(EAGER, _CPU), strict=True)
         for index, (actual, expected) in enumerate(pairs):
             allowed = _SUM_TOLERANCE * float(expected.abs().max()) * (index in self._kernel.targets("sum"))
             is_close = torch.isclose(actual.float(), expected.float(), rtol=0, atol=allowed, equal_nan=True)

@@ -41,11 +41,13 @@ def _groups(optimizer: RuleOptimizer, peer: Peer, scaling: str | None) -> list[t
     """Each group's options with the peer's kind of decay, and the group to save."""
     parsers, result, first = optimizer._parsers(), [], None
     for live, packed in zip(optimizer.param_groups, optimizer.state_dict()["param_groups"], strict=True):
+        live = optimizer._plain(live)
         values = Settings(parsers, optimizer._switches).read(live).values
-        group = live | values | {"weight_decay": float(live["weight_decay"])}
+        group = live | values
         group |= write_decay(peer, group, optimizer.defaults, scaling)
         first = first or group
-        started = [own for param in live["params"] if (own := optimizer.state.get(param, {})).get("step")]
+        states = (optimizer.state.get(param, {}) for param in live["params"])
+        started = [{**own, "step": int(own["step"])} for own in states if own.get("step")]
         changes = peer.write_options(group, started)
         _check_options(peer, {name: group[name] for name in values}, first)
         tags = {key: group[key] for key in group if key not in values and key not in optimizer.defaults}

@@ -1,0 +1,130 @@
+"""Each parameter's count of steps: a number on the host, or for CUDA graphs a tensor on the device."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Iterable, Sequence
+from operator import is_, is_not, setitem
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ravine._backends.devices import Uploads
+from ravine._backends.interface import Active, Scalar
+
+States = Sequence[dict[str, Any]]
+
+
+class _SameAsInt(type):
+    """YAML writers and `torch.testing` look a value's exact type up in a table."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is int
+
+    def __hash__(cls) -> int:
+        return hash(int)
+
+
+class Count(int, metaclass=_SameAsInt):
+    """An int that also answers `.item()`, as the tensor does that torch's optimizers count in."""
+
+    __slots__ = ()
+
+    def item(self) -> int:
+        return int(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
+_count = functools.lru_cache(1 << 12)(Count)
+
+
+def checked(step: Any) -> Count:
+    try:
+        count = Count(step)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        count = Count(-1)
+    if not 0 <= count < 2**53 or count != step:
+        raise ValueError(f"A parameter's state has step={step!r}. Set it to a whole number, 0 or more.")
+    return count
+
+
+class Counted(NamedTuple):
+    now: Scalar  # with the step that is being taken
+    starting: Sequence[int]  # the places, among the active tensors, of those for which it is the first
+
+
+class Counts(Protocol):
+    """`steps` has what each active tensor's state holds as its `step`."""
+
+    def unfit(self, steps: list[Any], active: Active) -> list[int]:
+        """The places of those that need `adopt`."""
+
+    def adopt(self, index: int, step: Any) -> Any:
+        """What the state is to hold in its place."""
+
+    def begin(self, steps: list[Any], active: Active) -> Counted: ...
+
+    def end(self, states: States, active: Active, now: Any) -> None: ...
+
+
+class HostCounts:
+    """The state's own `step` is the only record, so its owner may change it."""
+
+    def unfit(self, steps: list[Any], active: Active) -> list[int]:
+        # After a step for all, they hold one and the same object.
+        distinct = steps[:1] if all(map(is_, steps, itertools.repeat(steps[0]))) else steps
+        if all(map(isinstance, distinct, itertools.repeat(int))) and min(distinct) >= 0:
+            return []
+        return [place for place, step in enumerate(steps) if not isinstance(step, int) or step < 0]
+
+    def adopt(self, index: int, step: Any) -> Any:
+        return checked(step)
+
+    def begin(self, steps: list[Any], active: Active) -> Counted:
+        if steps.count(steps[0]) == len(steps):
+            return Counted(np.float64(steps[0] + 1), () if steps[0] else range(len(steps)))
+        before = np.fromiter(steps, np.int64, len(steps))
+        now = np.ones(active.end - active.first)
+        now[slice(None) if active.mask is None else active.mask] += before
+        return Counted(now, np.flatnonzero(before == 0).tolist())
+
+    def end(self, states: States, active: Active, now: Any) -> None:
+        if not now.ndim:
+            counts: Iterable[Count] = itertools.repeat(Count(now))
+        else:
+            counts = map(_count, (now if active.mask is None else now[active.mask]).astype(np.int64).tolist())
+        deque(map(setitem, states, itertools.repeat("step"), counts), 0)
+
+
+class DeviceCounts:
+    """Each state's `step` is a view of one tensor, which a replayed graph moves on."""
+
+    def __init__(self, tensors: int, upload: Uploads) -> None:
+        with torch.inference_mode(False):
+            self._counts = torch.zeros(tensors, dtype=torch.int64, device=upload.device)
+            self._views = [self._counts[index] for index in range(tensors)]
+        self._upload = upload
+        self._unstarted: set[int] = set()
+
+    def unfit(self, steps: list[Any], active: Active) -> list[int]:
+        views = map(self._views.__getitem__, active.indices)
+        return list(itertools.compress(itertools.count(), map(is_not, steps, views)))
+
+    def adopt(self, index: int, step: Any) -> Any:
+        if step is not self._views[index]:
+            self._views[index].fill_(count := checked(step))
+            (self._unstarted.discard if count else self._unstarted.add)(index)
+        return self._views[index]
+
+    def begin(self, steps: list[Any], active: Active) -> Counted:
+        starting = [place for place, index in enumerate(active.indices) if index in self._unstarted]
+        own: Tensor = self._counts[active.first : active.end]
+        return Counted(own + (1 if active.mask is None else self._upload("active", active.mask)), starting)
+
+    def end(self, states: States, active: Active, now: Any) -> None:
+        self._counts[active.first : active.end].copy_(now)
+        self._unstarted.difference_update(active.indices)

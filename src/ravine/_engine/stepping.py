@@ -1,0 +1,125 @@
+"""One step of a bucket: each stage's numbers, its launches, and the torch code between them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ravine._backends.devices import widest_float
+from ravine._backends.interface import Active, Scalar
+from ravine._engine import collectives
+from ravine._engine.bucket import Bucket, Gathered
+from ravine._engine.host import leaves_of
+from ravine._engine.program import Stage
+from ravine._engine.state import copy_weights
+from ravine._engine.trace import Transform
+from ravine._expressions.expr import Stored
+
+
+class GroupValues(Protocol):
+    values: dict[str, Any]
+    leaves: dict[tuple[Any, ...], Scalar]
+
+
+Groups = Mapping[int, GroupValues]  # by the group's number
+NextValues = Callable[[], Mapping[int, Mapping[str, Any]]]  # the running values that the step changes
+
+
+class _Leaves(dict[tuple[Any, ...], Scalar]):
+    """What a bucket's host programs start from. Those that differ between its tensors are made on demand."""
+
+    __slots__ = ("active", "bucket", "groups", "next_values", "numbers")
+    bucket: Bucket
+    active: Active
+    groups: Groups
+    numbers: range  # of the groups
+    next_values: NextValues
+
+    def __missing__(self, key: tuple[Any, ...]) -> Scalar:
+        own = slice(self.active.first, self.active.end)
+        match key:
+            case ("parameter_key",):
+                self[key] = self.bucket.parameter_keys[own]
+            case ("size", axis):
+                self[key] = self.bucket.sizes[axis][own]
+            case ("next", *rest):
+                changes, now = self.next_values(), ("option", *rest)
+                found = [
+                    leaves_of("option", changes[n]).get(now, self.groups[n].leaves[now]) for n in self.numbers
+                ]
+                self[key] = self._by_group(found, own)
+            case _:
+                self[key] = self._by_group([self.groups[number].leaves[key] for number in self.numbers], own)
+        return self[key]
+
+    def _by_group(self, values: Sequence[Any], own: slice) -> Scalar:
+        first: Scalar = values[0]
+        is_on_host = not any(map(torch.is_tensor, values))
+        if values.count(first) == len(values) if is_on_host else all(value is first for value in values):
+            return first
+        group_of = self.bucket.group_of[own] - self.numbers[0]
+        if is_on_host:
+            return np.asarray(np.take(values, group_of))
+        device = self.bucket.device
+        wide = widest_float(device)
+        tensors = [
+            value.to(device, wide)
+            if isinstance(value, Tensor)
+            else torch.full((), value, dtype=wide, device=device)
+            for value in values
+        ]
+        return torch.stack(tensors)[self.bucket.upload("groups", group_of)]
+
+
+class BucketStep:
+    def __init__(self, gathered: Gathered, groups: Groups, next_values: NextValues) -> None:
+        bucket, active, self._params, self._states, steps, columns = gathered
+        self.bucket, self._active, self._groups = bucket, active, groups
+        self._arrays = bucket.arrays(gathered)
+        self._counts, starting = bucket.counts.begin(steps, active)
+        for place in starting:
+            copy_weights(self._states[place], bucket.members[active.indices[place]].layout, columns[1][place])
+        first, last = bucket.members[active.first].group, bucket.members[active.end - 1].group
+        self._leaves = leaves = _Leaves(groups[first].leaves if first == last else ())
+        leaves.bucket, leaves.active, leaves.groups, leaves.next_values = bucket, active, groups, next_values
+        leaves.numbers = range(first, last + 1)
+        leaves["step",] = leaves["whole_step",] = self._counts
+
+    def run(self, stage: Stage) -> None:
+        bucket, arrays = self.bucket, self._arrays
+        for array in stage.sums:
+            bucket.scratch[array.name].buffer.zero_()
+        for array, _ in stage.transforms:
+            arrays[array.name] = bucket.slab(array)
+        scalars = stage.host(self._leaves, bucket.upload)
+        operands = [arrays[array.name] for array in stage.arrays]
+        for launch in bucket.launches[stage]:
+            launch(operands, scalars, self._active)
+        for array, function in stage.transforms:
+            self._transform(array, function)
+
+    def _transform(self, array: Stored, function: Transform) -> None:
+        indices, jobs = self._active.indices, []
+        for index, part in zip(indices, self._arrays[array.name].select(indices), strict=True):
+            member = self.bucket.members[index]
+            on_whole = partial(_call_with, function, self._groups[member.group].values)
+            jobs.append(
+                collectives.Job(on_whole, member.layout.sharding, part.view(member.layout.local_shape))
+            )
+        collectives.transform(jobs, self.bucket.split)
+
+    def free_temporaries(self) -> None:
+        self._arrays.clear()
+
+    def finish(self) -> None:
+        self.bucket.counts.end(self._states, self._active, self._counts)
+        # Kernels write past autograd, which must still notice that a saved weight has changed.
+        torch.autograd.graph.increment_version(self._params)
+
+
+def _call_with(function: Transform, options: Mapping[str, Any], tensor: Tensor) -> Tensor:
+    with torch.autocast(tensor.device.type, enabled=False):  # The caller's precision is not the rule's.
+        return function(tensor, options)

@@ -1,0 +1,129 @@
+"""Every rule and format on a device that is not the CPU."""
+
+import pytest
+import torch
+from marks import each_rule, each_storage
+from simulation import LIKE_CUDA, LIKE_MPS, events
+from table import (
+    RULES,
+    SHAPES,
+    STORAGES,
+    assert_equal,
+    assert_follows,
+    params_of,
+    through_a_file,
+    train,
+    weights,
+)
+
+import ravine
+from ravine._backends.eager import backend as eager
+from ravine._backends.eager.chunks import Limits
+
+
+def on(device, shapes=SHAPES, dtype=torch.float32):
+    return [torch.nn.Parameter(weight.detach().to(device)) for weight in weights(shapes, dtype)]
+
+
+def events_of_a_step(optimizer):
+    train(optimizer, 1)
+    optimizer.step()
+    events.clear()
+    optimizer.step()
+    return events.copy()
+
+
+@each_rule
+@each_storage
+def test_results_are_the_cpus_and_the_host_never_waits(rule, dtype, storage):
+    optimizer = rule.build(on(LIKE_MPS, dtype=dtype), **storage)
+    events.clear()
+    actual = train(optimizer, 3)
+    assert events["waits"] == 0
+    expected = train(rule.build(weights(dtype=dtype), backend="eager", **storage), 3)
+    if rule.cls is ravine.Muon:  # A GPU multiplies its matrices in bf16.
+        assert_follows(actual, expected, weights(dtype=dtype), 0.2)
+    elif rule.takes_sums or rule.cls is ravine.ScheduleFreeAdamW:
+        assert_follows(actual, expected, weights(dtype=dtype), 1e-4, flips=5e-3)
+    else:
+        assert_equal(actual, expected)
+
+
+@each_rule
+@pytest.mark.parametrize("device", [LIKE_MPS, LIKE_CUDA], ids=["fp32", "fp64"])
+def test_an_lr_on_the_device_is_followed_without_being_read(rule, device):
+    lr = torch.tensor(rule.options["lr"]).to(device)
+    optimizer = rule.build(on(device), lr=lr, max_grad_norm=1.0)
+    reference = rule.build(on(device), max_grad_norm=1.0)
+    events.clear()
+    for step in range(3):
+        reference.param_groups[0]["lr"] = rule.options["lr"] / (1 + step)
+        lr.fill_(reference.param_groups[0]["lr"])
+        train(optimizer, [step])
+        train(reference, [step])
+    assert events["waits"] == 0
+    assert optimizer.param_groups[0]["lr"] is lr
+    assert_follows(params_of(optimizer), params_of(reference), weights(), 1e-2, flips=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "storage"), [("AdamW", "fp32"), ("AdamW", "bf16-8bit"), ("Lamb", "fp32"), ("Prodigy", "fp16")]
+)
+def test_further_small_tensors_add_no_operations(name, storage):
+    dtype, formats = STORAGES[storage]
+    shapes = [(64, 64), (64, 96), (8, 16), (768,), (37,)]
+    few, many = (
+        events_of_a_step(RULES[name].build(on(LIKE_MPS, shapes * copies, dtype), **formats))["launches"]
+        for copies in (2, 6)
+    )
+    assert 0 < few == many
+
+
+@each_rule
+def test_temporaries_are_no_larger_than_a_chunk(rule, monkeypatch):
+    monkeypatch.setattr(eager, "_DEVICE_LIMITS", Limits(chunk=1 << 13, packed=1 << 11))
+    shapes = [(256, 128), *[(32, 32)] * 12]
+    largest = events_of_a_step(rule.build(on(LIKE_MPS, shapes), state_format="8bit"))["largest"]
+    # Muon needs its whole matrices.
+    assert largest == (256 * 128 + 12 * 32 * 32 if rule.cls is ravine.Muon else 1 << 13)
+
+
+def test_shared_memory_is_told_from_handles_that_lie_close():
+    buffer = torch.zeros(1000).to(LIKE_MPS)
+    train(ravine.Lion([torch.nn.Parameter(buffer[:500]), torch.nn.Parameter(buffer[500:])]), 1)
+    with pytest.raises(ValueError, match="share memory"):
+        train(ravine.Lion([torch.nn.Parameter(buffer[:600]), torch.nn.Parameter(buffer[400:])]), 1)
+
+
+@each_rule
+def test_a_run_moves_between_the_device_and_the_cpu_through_its_checkpoint(rule):
+    options = {"state_format": "8bit", "backend": "eager"}
+    first, second, third = (rule.build(on(device), **options) for device in ("cpu", LIKE_MPS, "cpu"))
+    train(first, 2)
+    for step, (source, target) in enumerate([(first, second), (second, third)], 2):
+        with torch.no_grad():
+            for old, new in zip(params_of(source), params_of(target), strict=True):
+                new.copy_(old)
+        saved = source.state_dict()
+        assert not any(torch.is_tensor(value) for value in saved["param_groups"][0].values())
+        target.load_state_dict(through_a_file(saved) if source is first else saved)
+        train(target, [step])
+    tolerance = 0.1 if rule.cls is ravine.Muon else 1e-2
+    assert_follows(params_of(third), train(first, [2, 3]), weights(), tolerance, flips=5e-3)
+
+
+def test_parameters_on_several_devices_share_one_norm_and_one_d():
+    devices = ["cpu", LIKE_MPS, LIKE_CUDA, "cpu", LIKE_MPS]
+    spread = [torch.nn.Parameter(w.detach().to(d)) for w, d in zip(weights(), devices, strict=True)]
+    optimizer, reference = (RULES["Prodigy"].build(each, max_grad_norm=0.5) for each in (spread, weights()))
+    assert_follows(train(optimizer, 5), train(reference, 5), weights(), 1e-4)
+
+
+def test_a_stuck_step_size_is_reported_without_waiting():
+    optimizer = ravine.Prodigy(on(LIKE_CUDA, [(3,)]), d_coef=1e-9)
+    train(optimizer, 1)
+    optimizer.param_groups[0]["k"] = 197
+    events.clear()
+    with pytest.warns(UserWarning, match="still 1e-06"):
+        train(optimizer, 5)
+    assert events["waits"] == 0
