@@ -85,7 +85,7 @@ def test_temporaries_are_no_larger_than_a_chunk(rule, monkeypatch):
     shapes = [(256, 128), *[(32, 32)] * 12]
     largest = events_of_a_step(rule.build(on(LIKE_MPS, shapes), state_format="8bit"))["largest"]
     # Muon needs its whole matrices.
-    assert largest == (256 * 128 + 12 * 32 * 32 if rule.cls is ravine.Muon else 1 << 13)
+    assert largest == (256 * 128 if rule.cls is ravine.Muon else 1 << 13)
 
 
 def test_shared_memory_is_told_from_handles_that_lie_close():

@@ -130,7 +130,7 @@ class _Path(NamedTuple):
         yield f"v{number} = " + widened(f"tl.load({self._place(index)}, {mask})", dtype)
         if self.is_aligned and index == self.kernel.gradient:
             place = f"{self._place(index)} + {entries_per_vector(dtype)}"
-            yield f"following = tl.load({place}, inside & (shift != 0))"
+            yield f"following = tl.load({place}, inside & (tl.full((1, 1, 1), 0, tl.int32) != shift))"
         if dtype == "uint4":
             yield f"v{number} = tl.reshape(tl.join(v{number} & 15, v{number} >> 4), {self.shape})"
 
