@@ -12,9 +12,10 @@ from functools import partialmethod
 import psutil
 import pytest
 import torch
-from table import RULES, assert_equal, flat, params_of, train, weights
+from table import RULES, STORAGES, assert_equal, flat, params_of, train, weights
 
 import ravine
+from ravine._backends import select
 from ravine._engine.stepping import BucketStep
 
 LARGE = [(512, 512), (37,)]  # enough for two threads
@@ -160,3 +161,64 @@ def test_without_a_compiler_a_home_triton_or_llvmlite(tmp_path):
     assert fused.stdout.split()[1:] == ["llvm", "0"], fused.stderr
     assert fallen_back.stdout.split() == [fused.stdout.split()[0], "eager", "1"], fallen_back.stderr
     assert not list(tmp_path.iterdir())
+
+
+WITHOUT_EXECUTABLE_MEMORY = """
+import ctypes, sys
+PR_SET_MDWE, REFUSE_EXEC_GAIN = 65, 1
+if ctypes.CDLL(None).prctl(PR_SET_MDWE, REFUSE_EXEC_GAIN, 0, 0, 0):
+    sys.exit(77)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+def test_without_executable_memory_the_eager_back_end_runs_after_one_warning():
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_EXECUTABLE_MEMORY + EVERY_NAME], capture_output=True, text=True
+    )
+    if done.returncode == 77:
+        pytest.skip("this kernel cannot deny executable memory")
+    assert done.stdout.split()[1:] == ["eager", "1"], done.stderr
+
+
+@pytest.mark.parametrize("storage", ["fp32", "bf16-8bit"])
+def test_flushing_denormals_keeps_the_kernels_and_gives_the_same_bits_on_all_threads(storage, threads):
+    dtype, formats = STORAGES[storage]
+
+    def stepped(count):
+        threads(count)
+        optimizer = ravine.AdamW(weights(LARGE, dtype), eps=0, **formats)
+        for param, grad in zip(params_of(optimizer), grads, strict=True):
+            param.grad = grad
+        optimizer.step()
+        assert optimizer.active_backends() == ("llvm",)
+        return flat(params_of(optimizer)).nan_to_num(7)
+
+    grads = [torch.full(shape, 1e-19, dtype=dtype) for shape in LARGE]  # with denormal squares
+    usual = stepped(2)
+    select._load.cache_clear()
+    assert torch.set_flush_denormal(True)
+    try:
+        flushed = [stepped(count) for count in (1, 2)]
+    finally:
+        torch.set_flush_denormal(False)
+    assert torch.equal(*flushed)
+    assert not torch.equal(flushed[0], usual)
+
+
+HANDLER_FROM_C = """
+import faulthandler, signal, torch, ravine
+signal.signal(signal.SIGINT, lambda *_: print("Python"))
+faulthandler.register(signal.SIGINT, chain=True)
+weight = torch.ones(3, requires_grad=True)
+weight.grad = torch.ones(3)
+ravine.Lion([weight]).step()
+signal.raise_signal(signal.SIGINT)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs faulthandler.register")
+def test_a_signal_handler_that_was_set_from_c_stays():
+    done = subprocess.run([sys.executable, "-c", HANDLER_FROM_C], capture_output=True, text=True)
+    assert done.stdout == "Python\n"
+    assert "most recent call first" in done.stderr

@@ -5,6 +5,7 @@ import torch
 from marks import each_backend, each_rule
 from table import RULES, assert_equal, assert_follows, flat, gradient, params_of, train, weights
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ravine
 from ravine._engine.program import program_for
@@ -97,6 +98,16 @@ def test_autograd_notices_that_a_saved_weight_has_changed(backend):
     train(optimizer, 1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         pending.backward()
+
+
+def test_global_hooks_and_the_profiler_see_the_step():
+    optimizer, seen = ravine.Lion(weights()), []
+    with register_optimizer_step_post_hook(lambda stepped, *_: seen.append(stepped)):
+        train(optimizer, 1)
+    with torch.profiler.profile() as profile:
+        train(optimizer, 1)
+    assert seen == [optimizer]
+    assert "Optimizer.step#Lion.step" in {event.name for event in profile.events()}
 
 
 def test_a_first_step_in_inference_mode_does_not_spoil_later_ones():

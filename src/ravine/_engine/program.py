@@ -186,6 +186,8 @@ class _Schedule:
 @functools.cache
 def program_for(variant: Variant) -> Program:
     step = trace(variant)
+    if not (variant.is_matrix or step.depends_on_shape):  # so that vectors share the matrices' launches
+        return program_for(variant._replace(is_matrix=True))
     schedule = _Schedule(step, precision(variant.weight_dtype))
     return Program(
         stages=tuple(schedule.stages()),

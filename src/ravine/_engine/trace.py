@@ -92,15 +92,20 @@ class Step:
         self.stores: dict[str, dict[Stored, Expr]] = {}
         self.reports: dict[str, Expr] = {}
         self.history_length = 0
-        self.depends_on_order = False
+        self.depends_on_order = self.depends_on_shape = False
 
-        self.is_matrix = variant.is_matrix  # two dimensions or more
         self.count = host("step")  # this parameter's steps, this one included
         self.weight = self._weight_format.decode(WEIGHT)
         self.grad = load(Stored(GRAD, variant.grad_dtype))
         if options.max_grad_norm is not None:
             squares = Expr("sum", (self.grad * self.grad,), space=Space.TENSOR, value="of all tensors")
             self.grad = self.grad * (1 / at_least(sqrt(squares) / options.max_grad_norm, 1))
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether the parameter has two dimensions or more."""
+        self.depends_on_shape = True
+        return self._variant.is_matrix
 
     def state(self, name: str, role: Role) -> Expr:
         """State with an entry for each weight. It starts at zero, or for Role.WEIGHTS as a copy."""

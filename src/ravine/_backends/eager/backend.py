@@ -10,7 +10,7 @@ from torch import Tensor
 from ravine._backends.devices import Uploads
 from ravine._backends.eager.chunks import Chunk, Cutter, Limits
 from ravine._backends.eager.operations import LARGEST_SERIAL_SUM, OPERATIONS, WRITERS, on_device, summed
-from ravine._backends.eager.schedule import operations
+from ravine._backends.eager.schedule import instructions, operations
 from ravine._backends.interface import Active, Array, Launch, Scalar
 from ravine._expressions.expr import Kind
 from ravine._expressions.kernel import Grid, Instruction, Kernel
@@ -26,14 +26,15 @@ class _EagerLaunch:
         is_cpu = device.type == "cpu"
         self._cutter = Cutter(kernel, grids, _CPU_LIMITS if is_cpu else _DEVICE_LIMITS, self._upload)
         self._dtypes = {"float": getattr(torch, kernel.precision), "int": torch.int32, "bool": torch.bool}
+        code = instructions(kernel)
         self._constants = {
             number: torch.from_numpy(self._rounded(step.value, step.kind))
-            for number, step in enumerate(kernel.instructions)
+            for number, step in code.items()
             if step.op == "const"
         }
         # Other devices' allocators reuse memory themselves, and not all take a CPU scalar with `out=`.
-        self._operations = list(operations(kernel, reuses_memory=is_cpu))
-        self._scalars = [(n, step) for n, step in enumerate(kernel.instructions) if step.op == "scalar"]
+        self._operations = list(operations(kernel, code, reuses_memory=is_cpu))
+        self._scalars = [(n, step) for n, step in code.items() if step.op == "scalar"]
 
     def _rounded(self, numbers: object, kind: Kind) -> np.ndarray:
         return np.array(numbers).astype(np.int32 if kind == "int" else self._kernel.precision)
@@ -76,7 +77,10 @@ class _EagerLaunch:
             args = [values[arg] for arg in step.args]
             for arg, kind in freed:
                 spares[kind].append(values[arg])
-            if replaces is not None:
+            if replaces is not None and step.op == "store":
+                if not chunk.reads_views(arrays[step.value]):
+                    self._put(step, arrays[step.value], chunk, args[0])
+            elif replaces is not None:
                 values[number] = WRITERS[step.op](*args, out=values[replaces])
             elif fills_a_chunk and spares[step.kind]:
                 values[number] = WRITERS[step.op](*args, out=spares[step.kind].pop())
@@ -96,7 +100,8 @@ class _EagerLaunch:
         value = chunk.read(array, operand)
         if operand.dtype == "uint4":
             value = torch.stack([value & 15, value >> 4], -1).flatten(-2)
-        return value.to(self._dtypes[step.kind], copy=copies)
+        dtype = self._dtypes[step.kind]
+        return value.to(dtype, copy=copies) if copies or value.dtype is not dtype else value
 
     def _put(self, step: Instruction, array: Array, chunk: Chunk, value: Tensor) -> None:
         operand = self._kernel.operands[step.value]

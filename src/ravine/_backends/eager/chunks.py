@@ -34,6 +34,8 @@ class Chunk(Protocol):
     def read(self, array: Array, operand: Operand) -> Tensor:
         """The operand's entries: a view of them, or a copy."""
 
+    def reads_views(self, array: Array) -> bool: ...
+
     def write(self, array: Array, operand: Operand, value: Tensor) -> None: ...
 
     def positions(self) -> Tensor: ...
@@ -68,6 +70,14 @@ def _positions(first: int, row_stride: int, shape: tuple[int, ...], device: torc
     return (starts[:, None] + columns).view(1, *shape[1:])
 
 
+def _entries_from(tensor: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
+    if type(tensor) not in (Tensor, torch.nn.Parameter):  # Few subclasses know `as_strided`.
+        return tensor.view(-1)[start : start + math.prod(shape)].view(shape)
+    _, matrices, rows, blocks, block = shape
+    strides = matrices * rows * blocks * block, rows * blocks * block, blocks * block, block, 1
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + start)
+
+
 class _Part(NamedTuple):
     """Positions of one tensor that follow one another in row-major order."""
 
@@ -95,12 +105,15 @@ class _Part(NamedTuple):
 
     def read(self, array: Array, operand: Operand) -> Tensor:
         rows, start, shape = self._window(array, operand)
-        return rows.contiguous().view(-1)[start : start + math.prod(shape)].view(shape)
+        return _entries_from(rows.contiguous(), start, shape)
+
+    def reads_views(self, array: Array) -> bool:
+        return array.select(self.members)[0].is_contiguous()
 
     def write(self, array: Array, operand: Operand, value: Tensor) -> None:
         rows, start, shape = self._window(array, operand)
         patched = rows.contiguous()
-        patched.view(-1)[start : start + math.prod(shape)].view(shape).copy_(value)
+        _entries_from(patched, start, shape).copy_(value)
         if patched is not rows:
             rows.copy_(patched)
 
@@ -137,6 +150,9 @@ class _Pack(NamedTuple):
             self._pieces(array.select(self.members), operand)
         )
         return joined.view(_entries(self.shape, operand))
+
+    def reads_views(self, array: Array) -> bool:
+        return False
 
     def write(self, array: Array, operand: Operand, value: Tensor) -> None:
         tensors = array.select(self.members)

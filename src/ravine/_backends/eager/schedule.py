@@ -15,7 +15,7 @@ class Operation(NamedTuple):
     spent: list[int]  # the arguments that nothing needs afterwards
     freed: list[tuple[int, Kind]]  # those of them whose memory can take another result
     fills_a_chunk: bool  # and can write that anywhere
-    replaces: int | None  # a load that nothing needs afterwards, and over which the result is to be stored
+    replaces: int | None  # a load that nothing needs afterwards, whose memory takes the result to be stored
     copies: bool  # a load that is still needed after its operand has been written
 
 
@@ -41,8 +41,19 @@ def _with_scaled_sums(code: Sequence[Instruction]) -> dict[int, Instruction]:
     return merged
 
 
-def operations(kernel: Kernel, reuses_memory: bool) -> Iterator[Operation]:
-    code = _with_scaled_sums(kernel.instructions)
+def _results_last(code: dict[int, Instruction]) -> dict[int, Instruction]:
+    """What is only stored waits until the old value is no longer needed, so that it can take its place."""
+    used = {arg for step in code.values() if step.op != "store" for arg in step.args}
+    order = sorted(code, key=lambda n: code[n].op == "store" or (n not in used and code[n].op in WRITERS))
+    numbers = {old: new for new, old in enumerate(order)}
+    return {numbers[n]: code[n]._replace(args=tuple(map(numbers.__getitem__, code[n].args))) for n in order}
+
+
+def instructions(kernel: Kernel) -> dict[int, Instruction]:
+    return _results_last(_with_scaled_sums(kernel.instructions))
+
+
+def operations(kernel: Kernel, code: dict[int, Instruction], reuses_memory: bool) -> Iterator[Operation]:
     owner: dict[int, int] = {}  # of a value's memory
     full: set[int] = set()
     for number, step in code.items():
@@ -72,6 +83,7 @@ def operations(kernel: Kernel, reuses_memory: bool) -> Iterator[Operation]:
         if step.op not in ("const", "scalar"):
             spent = [arg for arg in set(step.args) - set(replaced.values()) if last_use[arg] == number]
             freed = [(arg, code[arg].kind) for arg in spent if arg in reusable]
-            yield Operation(
-                number, step, spent, freed, number in writers, replaced.get(number), number in copied
-            )
+            replaces = replaced.get(step.args[0] if step.op == "store" else number)
+            if step.op == "store" and replaces != loads.get(step.value):
+                replaces = None
+            yield Operation(number, step, spent, freed, number in writers, replaces, number in copied)
