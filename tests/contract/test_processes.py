@@ -85,9 +85,9 @@ def test_a_checkpoint_after_half_a_step_says_so(ctrl_c, one_by_one):
     ctrl_c(2)
     with pytest.raises(KeyboardInterrupt):
         optimizer.step_parameter(params[0]) if one_by_one else optimizer.step()
-    optimizer.step()
-    with pytest.warns(RuntimeWarning, match="interrupted"):
-        optimizer.state_dict()
+    for later in (optimizer.step, optimizer.state_dict):
+        with pytest.warns(RuntimeWarning, match="interrupted"):
+            later()
     optimizer.load_state_dict(good)
     assert optimizer.state_dict()["state"].keys() == good["state"].keys()
 

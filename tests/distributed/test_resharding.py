@@ -4,6 +4,8 @@ import copy
 import os
 import shutil
 import signal
+from functools import partial
+from typing import ClassVar
 
 import pytest
 import released
@@ -21,9 +23,11 @@ from sharded_model import (
     train,
     whole_state,
 )
-from table import RULES, assert_equal, params_of
+from table import RULES, assert_equal, params_of, weights
+from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
+    get_optimizer_state_dict,
     get_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
@@ -31,7 +35,6 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import ravine
-from ravine._optimizer.added import ADDED_KEY, AddedOptions
 from ravine._optimizer.options import parse_flag
 
 HALFWAY = 10
@@ -151,7 +154,8 @@ def test_released_checkpoints_of_two_ranks_resume_on_three(ranks, folder, tmp_pa
 class LaterLion(ravine.Lion):
     """As a later release would add an option."""
 
-    _options = ravine.Lion._options | {ADDED_KEY: AddedOptions(backwards=(parse_flag, False))}
+    _options = ravine.Lion._options | {"backwards": parse_flag}
+    _added: ClassVar = {"backwards": False}
 
     def __init__(self, params, backwards=False, **options):
         super().__init__([{"params": params, "backwards": backwards}], **options)
@@ -171,10 +175,30 @@ def _between_releases(folder):
 
     save(model, later, folder / "option off")
     load(model, optimizer, folder / "option off")
+    assert later.param_groups[0]["backwards"] is False
     later.param_groups[0]["backwards"] = True
     save(model, train(later, [0]), folder / "option on")
     with pytest.raises(ValueError, match=r"backwards.*Upgrade"):
         load(model, optimizer, folder / "option on")
+
+
+def test_an_added_option_is_read_by_name_and_survives_flattened_checkpoints(tmp_path):
+    model, options = nn.ParameterList(weights([(4, 4)])), StateDictOptions(flatten_optimizer_state_dict=True)
+
+    def through_files(source, target):
+        dcp.save(get_optimizer_state_dict(model, source, options=options), checkpoint_id=tmp_path)
+        dcp.load(template := get_optimizer_state_dict(model, target, options=options), checkpoint_id=tmp_path)
+        set_optimizer_state_dict(model, target, template, options=options)
+        return target.param_groups[0]["backwards"]
+
+    on, off = (partial(LaterLion, list(model), backwards=flag) for flag in (True, False))
+    assert on().param_groups[0]["backwards"] is True
+    assert (
+        on().state_dict()["param_groups"][0].keys()
+        == ravine.Lion(model).state_dict()["param_groups"][0].keys()
+    )
+    assert through_files(ravine.Lion(model), on()) is False
+    assert through_files(on(), off()) is True
 
 
 def test_a_release_that_adds_an_option_reads_earlier_checkpoints(ranks, tmp_path):

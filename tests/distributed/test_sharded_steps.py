@@ -247,11 +247,11 @@ def _collectives_in_a_step(rule, options, placements, tensors):
 def test_collectives_do_not_grow_with_the_tensors_and_spare_replicas(ranks, rule, options, expected):
     for tensors in (4, 24):
         counts = ranks[4].run(_collectives_in_a_step, rule, options, [Replicate(), Shard(0)], tensors)
-        assert counts == [[0, 0, expected]] * 4
+        assert counts == [[0, 1, 1 + expected]] * 4  # With one in each dimension, the ranks agree to step.
 
 
 def test_a_sum_takes_one_collective_for_each_dimension_of_the_mesh_that_cuts(ranks):
-    assert ranks[4].run(_collectives_in_a_step, "Lamb", {}, [Shard(0), Shard(1)], 24) == [[0, 1, 1]] * 4
+    assert ranks[4].run(_collectives_in_a_step, "Lamb", {}, [Shard(0), Shard(1)], 24) == [[0, 2, 2]] * 4
 
 
 def _muon_in_waves():

@@ -1,5 +1,7 @@
 """DDP, ZeroRedundancyOptimizer and FSDP1 are right or refused, and every rank hears a refusal."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,14 +13,16 @@ from sharded_model import (
     give_gradients,
     mesh,
     train,
+    whole,
 )
-from table import RULES, STORAGES, assert_equal, assert_follows, gradient, weights
+from table import RULES, STORAGES, assert_equal, assert_follows, gradient, params_of, weights
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import ravine
+from ravine._engine import agreement
 
 
 def _replicas(rule):
@@ -129,11 +133,11 @@ def test_fsdp1_takes_element_wise_rules_and_refuses_the_rest(ranks, use_orig_par
 
 
 def _cut_inside_a_block():
-    (whole,) = weights([(64, 96)])
-    param = nn.Parameter(distribute_tensor(whole.detach().clone(), mesh(2), [Shard(1)]))
+    (start,) = weights([(64, 96)])
+    param = nn.Parameter(distribute_tensor(start.detach().clone(), mesh(2), [Shard(1)]))
     with pytest.raises(ValueError, match=r'inside a block.*state_format="bf16"'):
         train(ravine.Lamb([param], state_format="8bit"), [0])
-    assert_equal([param.full_tensor()], [whole])
+    assert_equal([param.full_tensor()], [start])
     train(ravine.Lamb([param], state_format="bf16"), [0])
 
 
@@ -157,6 +161,72 @@ def _one_rank_at_fault(fault, message):
 @pytest.mark.parametrize(("fault", "message"), [("no gradient", "different tensors"), ("freed", "no memory")])
 def test_a_fault_on_one_rank_is_raised_on_all(ranks, fault, message):
     ranks[3].run(_one_rank_at_fault, fault, message)
+
+
+def _one_rank_at_fault_later(rule, fault, message):
+    model, optimizer = build(rule, how="fsdp")
+    train(optimizer, range(3))
+    give_gradients(model.parameters(), 3)
+    group = optimizer.param_groups[0]
+    lr = group["lr"]
+    if dist.get_rank() == 1:
+        if fault == "lr":
+            group["lr"] = float("nan")
+        elif fault == "freed":
+            model.no_blocks.grad = model.no_blocks.grad.clone()
+            model.no_blocks.grad._local_tensor.untyped_storage().resize_(0)
+        else:
+            model.no_blocks.grad = None
+    with pytest.raises(ValueError, match=message):
+        optimizer.step()
+    group["lr"] = lr
+    assert_as_unsharded(train(optimizer, range(3, 20)), rule)
+
+
+@pytest.mark.parametrize(
+    ("rule", "fault", "message"),
+    [
+        ("AdamW", "lr", "lr must be one number"),
+        ("AdamW", "freed", "no memory"),
+        *((rule, "no gradient", "different tensors") for rule in ("Lamb", "Prodigy", "Adafactor")),
+    ],
+)
+def test_a_fault_on_one_rank_in_a_later_step_is_raised_on_all(ranks, rule, fault, message):
+    ranks[3].run(_one_rank_at_fault_later, rule, fault, message)
+
+
+def _without_a_cpu_back_end():
+    with mock.patch.object(agreement, "_runs_on_cpus", return_value=False):
+        model, optimizer = build("Lamb", how="fsdp")
+        assert_as_unsharded(train(optimizer), "Lamb")
+    give_gradients(model.parameters(), 0)
+    if dist.get_rank() == 1:
+        model.no_blocks.grad = None
+    with mock.patch.object(agreement.Download, "arrived", return_value=None):
+        optimizer.step()
+    with pytest.raises(ValueError, match="different tensors"):
+        train(optimizer, [0])
+
+
+def test_over_a_group_for_gpus_the_answer_is_read_once_it_has_arrived(ranks):
+    ranks[2].run(_without_a_cpu_back_end)
+
+
+def _quantized_state_by_name():
+    model, optimizer = build("AdamW", "bf16-8bit", how="fsdp")
+    plain = train(build("AdamW", "bf16-8bit", how=None)[1], range(3))
+    train(optimizer, range(3))
+    for each in (optimizer, plain):
+        for state in each.state.values():
+            state["exp_avg"].zero_()
+            state["exp_avg_sq"] = 2 * state["exp_avg_sq"]
+    assert any("exp_avg_codes" in state for state in optimizer.state.values())
+    train(optimizer, [3])
+    assert_equal(map(whole, model.parameters()), params_of(train(plain, [3])))
+
+
+def test_sharded_quantized_state_is_edited_by_name(ranks):
+    ranks[2].run(_quantized_state_by_name)
 
 
 def _stepping_in_backward():

@@ -260,7 +260,7 @@ def test_bytes_of_state_a_weight(cls, state_format, model, limit):
     optimizer = cls(params, state_format=state_format)
     optimizer.init_state()
     kept = sum(v.nbytes for state in optimizer.state.values() for v in state.values() if torch.is_tensor(v))
-    assert kept == sum(optimizer._state_bytes(p.shape, p.dtype, optimizer.param_groups[0]) for p in params)
+    assert kept == sum(optimizer._layout(p, optimizer.param_groups[0]).state_bytes() for p in params)
     assert 0.5 < kept / sum(param.numel() for param in params) <= limit
 
 

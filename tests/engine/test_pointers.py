@@ -45,8 +45,8 @@ def test_a_format_changed_between_steps_converts_the_state():
     train(optimizer, 3)
     optimizer.param_groups[0]["state_format"] = "8bit"
     param, expected = train(optimizer, [3])[0], train(twin, 4)[0]
-    assert "exp_avg" not in optimizer.state[param]
-    difference = optimizer._decoded_state(param)["exp_avg"] - twin.state[expected]["exp_avg"]
+    assert "exp_avg_codes" in optimizer.state[param]
+    difference = optimizer.state[param]["exp_avg"] - twin.state[expected]["exp_avg"]
     assert difference.norm() < 0.1 * twin.state[expected]["exp_avg"].norm()
 
 
@@ -112,7 +112,7 @@ def test_parameters_that_share_memory_are_refused():
 
 @pytest.mark.parametrize(
     ("tensor", "message"),
-    [(torch.zeros(3, dtype=torch.complex64), "view_as_complex"), (torch.zeros(1).expand(3), "expanded view")],
+    [(torch.zeros(3).to(torch.float8_e4m3fn), "Use fp32"), (torch.zeros(1).expand(3), "expanded view")],
 )
 def test_parameters_that_no_back_end_takes(tensor, message):
     params = [*weights(), torch.nn.Parameter(tensor)]

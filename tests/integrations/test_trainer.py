@@ -21,9 +21,9 @@ def arguments(folder, **changes):
     return TrainingArguments(folder, **ON_CPU | SETTINGS | defaults | changes)
 
 
-def run(args, name=None, resume=None, model=None, options=None, **extra):
+def run(args, name=None, resume=None, model=None, options=None, optimizer=None, **extra):
     model = model or tiny_gpt()
-    optimizer = name and ravine.for_trainer(name, model, args, **options or {})
+    optimizer = optimizer or (name and ravine.for_trainer(name, model, args, **options or {}))
     dataset = token_dataset()
     trainer = Trainer(
         model, args, train_dataset=dataset, eval_dataset=dataset, optimizers=(optimizer, None), **extra
@@ -138,3 +138,15 @@ def test_refuses_what_trainer_would_ignore(tmp_path):
         ravine.for_trainer("lion", tiny_gpt(), arguments(tmp_path, optim_args="momentum=0.9"))
     with pytest.raises(TypeError, match="TrainingArguments"):
         ravine.for_trainer("lion", tiny_gpt(), {"learning_rate": 1e-4})
+
+
+def test_stepping_in_backward_trains_alike_but_refuses_trainers_clipping(tmp_path):
+    def in_backward(args):
+        optimizer = ravine.for_trainer("adamw", model := tiny_gpt(), args)
+        optimizer.step_in_backward()
+        return run(args, model=model, optimizer=optimizer)
+
+    unclipped = arguments(tmp_path, max_grad_norm=0, save_strategy="no")
+    assert torch.equal(weights(in_backward(unclipped).model), weights(run(unclipped, "adamw").model))
+    with pytest.raises(RuntimeError, match="max_grad_norm=0"):
+        in_backward(arguments(tmp_path))

@@ -112,6 +112,18 @@ def test_a_run_moves_between_the_device_and_the_cpu_through_its_checkpoint(rule)
     assert_follows(params_of(third), train(first, [2, 3]), weights(), tolerance, flips=5e-3)
 
 
+def test_quantized_state_is_offloaded_as_codes_and_edited_by_name():
+    optimizer, plain = (ravine.AdamW(on(LIKE_MPS, [(64, 64)]), state_format="4bit") for _ in range(2))
+    state, other = (each.state[train(each, 2)[0]] for each in (optimizer, plain))
+    for device in ("cpu", LIKE_MPS):
+        state.update({key: value.to(device) for key, value in state.items() if torch.is_tensor(value)})
+        assert sum(value.nbytes for value in state.values() if torch.is_tensor(value)) == 4096 * 1.125
+    assert_equal(train(optimizer, [2]), train(plain, [2]))
+    state["exp_avg"].zero_()
+    assert other["exp_avg"].any()
+    assert not state["exp_avg"].any()
+
+
 def test_parameters_on_several_devices_share_one_norm_and_one_d():
     devices = ["cpu", LIKE_MPS, LIKE_CUDA, "cpu", LIKE_MPS]
     spread = [torch.nn.Parameter(w.detach().to(d)) for w, d in zip(weights(), devices, strict=True)]

@@ -7,7 +7,8 @@ in its place. No gradient or state is held between steps, since its owner may wa
 import itertools
 import math
 from collections.abc import Sequence
-from operator import itemgetter
+from itertools import repeat
+from operator import is_not, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from ravine._engine import sharding
 from ravine._engine.counts import Counts, DeviceCounts, HostCounts
 from ravine._engine.host import picker
 from ravine._engine.layout import Layout, torch_dtype
+from ravine._engine.plain import as_real
 from ravine._engine.program import Stage
 from ravine._engine.state import StateDict
 from ravine._engine.trace import GRAD, WEIGHT
@@ -50,6 +52,7 @@ class Gathered(NamedTuple):
     states: list[StateDict]
     steps: list[Any]
     columns: list[list[Any]]  # gradients, weights, and each array of state; of a shard, this rank's part
+    staged: list[tuple[Tensor, Tensor]]  # weights that are not plain memory, each with its plain copy
 
 
 class Bucket:
@@ -63,6 +66,7 @@ class Bucket:
         self.everyone = Active.of(range(len(members)))
         self.pick = picker([member.place for member in members])
         self.parameter_keys = noise.parameter_keys([member.number for member in members])
+        self.shapes_digest = hash(tuple(member.layout.shape for member in members))
         self.group_of = np.array([member.group for member in members])
         self.sizes = {axis: np.array([m.layout.global_size(axis) for m in members], float) for axis in AXES}
         self.scratch = {a.name: self.slab(a) for a in self.program.scratch if a.space is not Space.ELEMENTS}
@@ -74,6 +78,7 @@ class Bucket:
         orders = {index: m.layout.order for index, m in enumerate(members) if m.layout.order}
         self._orders = {GRAD: orders, WEIGHT: orders}
         self._orders |= {a.name: orders if a.space is Space.ELEMENTS else {} for a in self.program.arrays}
+        self._named = [(name, list(self._orders).index(f"{name}_codes")) for name in self.program.quantized]
         # The fingerprints of the tensors that were last checked, by column and member.
         self._read = reader()
         self._checked = np.full((2, len(self._orders), len(members)), _UNCHECKED)
@@ -106,12 +111,17 @@ class Bucket:
         for name, is_sharded in self._kept:
             column = _entries(own, name)
             columns.append(_parts(column) if is_sharded else column)
-        return Gathered(self, active, params, own, _entries(own, "step"), columns)
+        return Gathered(self, active, params, own, _entries(own, "step"), columns, [])
 
     def changed(self, gathered: Gathered) -> list[int]:
         """The places, among the active members, of those that need to be checked in full."""
         active = gathered.active
         unfit = self.counts.unfit(gathered.steps, active)
+        for name, column in self._named:
+            entries = _entries(gathered.states, name)
+            codes = map(getattr, _parts(entries) if self.split else entries, repeat("codes"), repeat(None))
+            if any(differs := list(map(is_not, codes, gathered.columns[column]))):
+                unfit = sorted({*unfit, *itertools.compress(itertools.count(), differs)})
         found = self._read(list(itertools.chain(*gathered.columns))).reshape(2, len(self._orders), -1)
         own = (
             slice(active.first, active.end)
@@ -121,20 +131,22 @@ class Bucket:
         checked = self._checked[:, :, own]
         if found.tobytes() == checked.tobytes():
             return unfit
-        differs = found != checked
+        changes = found != checked
         # Gradients may lie somewhere new on each step, so their addresses are just noted.
-        self._checked[1, 0, own], differs[1, 0], self._pointers[0] = found[1, 0], False, None
-        return sorted({*differs.any((0, 1)).nonzero()[0].tolist(), *unfit}) if differs.any() else unfit
+        self._checked[1, 0, own], changes[1, 0], self._pointers[0] = found[1, 0], False, None
+        return sorted({*changes.any((0, 1)).nonzero()[0].tolist(), *unfit}) if changes.any() else unfit
 
     def forget(self, index: int) -> None:
         self._checked[0, :, index] = _UNCHECKED
 
-    def accept(self, gathered: Gathered, place: int, grad: Tensor, state: StateDict) -> None:
+    def accept(self, gathered: Gathered, place: int, grad: Tensor, weight: Tensor, state: StateDict) -> None:
         """Takes note of a member's tensors, once they have been checked in full."""
         index = gathered.active.indices[place]
         state["step"] = gathered.steps[place] = self.counts.adopt(index, state["step"])
+        if self.members[index].layout.is_staged:
+            gathered.staged.append((sharding.local(gathered.params[place]), weight))
         kept = (sharding.local(state[name]) for name, _ in self._kept)
-        tensors = [grad, sharding.local(gathered.params[place]), *kept]
+        tensors = list(map(as_real, (grad, weight, *kept)))
         gathered.states[place] = state
         for column, tensor in zip(gathered.columns, tensors, strict=True):
             column[place] = tensor

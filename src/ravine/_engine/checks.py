@@ -1,18 +1,21 @@
 """Refuses tensors that no back end can update correctly."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from ravine._backends.devices import is_capturing
-from ravine._engine.layout import Layout, is_plain, memory_order
+from ravine._engine.layout import Layout, memory_order
+from ravine._engine.plain import as_real, holds_its_values, is_plain, plain_copy
 from ravine._fingerprints.portable import is_freed
 
 # Elsewhere, as on MPS, `data_ptr()` is a buffer's handle plus an offset, and handles lie close together.
 _DEVICES_WITH_ADDRESSES = ("cpu", "cuda", "xpu")
+_TRACING_MODES = list(torch._C._TorchDispatchModeKey.__members__.values())
 
 
 def check_not_capturing(
@@ -26,8 +29,20 @@ def check_not_capturing(
         )
 
 
-def usable_gradient(weight: Tensor, grad: Tensor, layout: Layout, number: int) -> Tensor:
-    """For this rank's part of parameter `number`. A gradient that kernels cannot read is copied."""
+def is_traced() -> bool:
+    """Whether torch's operations are now only pretended or recorded, which a kernel would not notice."""
+    return bool(torch._C._len_torch_dispatch_stack()) and any(
+        map(torch._C._get_dispatch_mode, _TRACING_MODES)
+    )
+
+
+def is_only_faked(params: Iterable[Tensor]) -> bool:
+    is_recorded = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return not is_recorded and all(map(is_fake, params))
+
+
+def usable(weight: Tensor, grad: Tensor, layout: Layout, number: int) -> tuple[Tensor, Tensor]:
+    """This rank's part of parameter `number`'s gradient and weight, or copies that kernels can use."""
     name = f"Parameter {number} (shape {tuple(weight.shape)})"
     if (grad.shape, grad.device) != (weight.shape, weight.device):
         raise ValueError(
@@ -36,12 +51,18 @@ def usable_gradient(weight: Tensor, grad: Tensor, layout: Layout, number: int) -
         )
     if any(size > 1 and stride == 0 for size, stride in zip(weight.shape, weight.stride(), strict=True)):
         raise ValueError(f"{name} is an expanded view, whose elements share memory. Clone it.")
+    if weight.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{name} was made in inference mode, and cannot change outside it. Clone it.")
     grad = grad if grad.layout is torch.strided else grad.to_dense()
     if any((tensor.is_meta and tensor.numel()) or is_freed(tensor) for tensor in (weight, grad)):
         raise ValueError(f"{name} or its gradient has no memory. Materialise it before the step.")
-    if layout.is_fusable and not (is_plain(grad) and layout.ordered(grad).is_contiguous()):
-        return torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
-    return grad
+    if layout.is_staged:
+        weight = plain_copy(weight, name, to_write_back=True)
+    if layout.is_fusable:
+        is_usable = is_plain(grad) and layout.ordered(as_real(grad)).is_contiguous()
+    else:
+        is_usable = holds_its_values(grad)
+    return grad if is_usable else plain_copy(grad, f"The gradient of p{name[1:]}", like=weight), weight
 
 
 class Footprints:

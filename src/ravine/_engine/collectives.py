@@ -1,20 +1,15 @@
-"""All that a step sends between ranks: sums, Muon's matrices, and whether to go ahead at all."""
+"""What a step sends between ranks: sums, and Muon's matrices."""
 
-import contextlib
-import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ravine._engine.sharding import Sharding, Split, is_sharded
+from ravine._engine.sharding import Sharding, Split
 from ravine._expressions.expr import Space
-
-Groups = dict[Any, Any]  # process groups, and the device that each one's buffers must be on
-_LONGEST_REASON = 512
 
 
 def all_reduce(sums: Iterable[tuple[Tensor, Space, Split]]) -> None:
@@ -88,51 +83,3 @@ def transform(jobs: Sequence[Job], split: Split | None) -> None:
     _exchange(parts, places, group, like)
     transform(own_jobs, split._replace(groups=split.groups[:-1]))
     _exchange(places, parts, group, like)
-
-
-def groups_of(params: Iterable[Any]) -> Groups:
-    """The groups that link this rank to all others that hold a part or a replica of these parameters."""
-    meshes = {id(param.device_mesh): param.device_mesh for param in params if is_sharded(param)}
-    return {
-        mesh.get_group(dim): mesh.device_type
-        for mesh in meshes.values()
-        for dim, size in enumerate(mesh.shape)
-        if size > 1 and mesh.get_coordinate() is not None
-    }
-
-
-def _largest(values: Sequence[int], groups: Groups) -> list[int]:
-    tensor = torch.tensor(values)
-    for group, device in groups.items():
-        tensor = tensor.to(device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
-    return tensor.tolist()
-
-
-def _agree(groups: Groups, error: Exception | None, facts: list[Any]) -> None:
-    rank, digest = dist.get_rank(), zlib.crc32(repr(facts).encode())
-    refuser, highest, negated_lowest = _largest([rank if error else -1, digest, -digest], groups)
-    if refuser >= 0:
-        text = str(error).encode()[:_LONGEST_REASON] if rank == refuser else b""
-        reason = bytes(_largest(list(text.ljust(_LONGEST_REASON, b"\0")), groups)).rstrip(b"\0")
-        if not error:
-            raise ValueError(f"Rank {refuser} cannot go on: {reason.decode(errors='ignore')}")
-    elif highest != -negated_lowest:
-        raise ValueError(
-            "The ranks would add up sums of different tensors. Give every rank the same sharded parameters, "
-            "in the same order and groups, and gradients for the same ones."
-        )
-
-
-@contextlib.contextmanager
-def together(groups: Groups) -> Iterator[list[Any]]:
-    """If the block raises on one rank, or leaves other facts in the list there, all ranks raise."""
-    facts: list[Any] = []
-    try:
-        yield facts
-    except Exception as error:
-        if groups:
-            _agree(groups, error, facts)
-        raise
-    if groups:
-        _agree(groups, None, facts)

@@ -52,6 +52,28 @@ def checked(step: Any) -> Count:
     return count
 
 
+class Clock:
+    """Counts the optimizer's steps for the rounding noise. A parameter's own count starts again when its
+    state is reset, and noise that repeats would bias the rounding."""
+
+    def __init__(self, steps: int = 0) -> None:
+        self.steps: int | Tensor = steps  # a tensor where a CUDA graph must move it on
+        self._edits = 0
+
+    def now(self) -> Scalar:
+        """With the step that is being taken."""
+        return self.steps + 1 if isinstance(self.steps, Tensor) else np.float64(self.steps + 1)
+
+    def tick(self) -> None:
+        self.steps += 1
+        self._edits = 0
+
+    def for_an_edit(self) -> dict[tuple[Any, ...], Scalar]:
+        """New noise for each time that state is rounded between two steps."""
+        self._edits += 1
+        return {("parameter_key",): np.float64(self._edits), ("clock",): self.now()}
+
+
 class Counted(NamedTuple):
     now: Scalar  # with the step that is being taken
     starting: Sequence[int]  # the places, among the active tensors, of those for which it is the first

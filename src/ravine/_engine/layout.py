@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ravine._engine import sharding
+from ravine._engine.plain import as_real, holds_its_values, is_plain
 from ravine._engine.program import Program, program_for
 from ravine._engine.trace import Options, Step, Traits, Variant
 from ravine._expressions.expr import Expr, Space, Stored
 from ravine._expressions.kernel import Grid
-from ravine._formats.roles import block_size
+from ravine._formats.roles import SMALLEST_CODED_TENSOR, block_size, precision
 
 Rule = Callable[[Step, Options], Expr]
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -34,40 +35,42 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(tensor.ndim), key=lambda dim: -strides[dim]))
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its values are what its memory holds."""
-    is_lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not is_lazy
-
-
 class Layout:
     def __init__(
         self, rule: Rule, traits: Traits, param: Tensor, grad_dtype: torch.dtype | None = None
     ) -> None:
-        self.shape = tuple(param.shape)
-        if param.layout is not torch.strided:
+        if param.layout is not torch.strided or param.is_nested:
+            raise TypeError("A parameter is sparse or nested. Make it dense; its gradient may stay sparse.")
+        self.is_complex = param.is_complex()
+        pair = (2,) * self.is_complex
+        self.shape = (*param.shape, *pair)
+        dtypes = param.dtype, grad_dtype or param.dtype
+        if any(dtype.to_real() not in _FLOATS or dtype.is_complex != self.is_complex for dtype in dtypes):
             raise TypeError(
-                f"A parameter of shape {self.shape} is sparse. Make it dense; its gradient may stay sparse."
+                f"A parameter of shape {tuple(param.shape)} is {dtypes[0]}, and its gradient {dtypes[1]}. "
+                "Use fp32, bf16, fp16 or fp64 for both, or complex numbers for both."
             )
-        for dtype in (param.dtype, grad_dtype or param.dtype):
-            if dtype not in _FLOATS:
-                raise TypeError(
-                    f"A parameter of shape {self.shape} or its gradient is {dtype}. Use fp32, bf16, fp16 or "
-                    "fp64; keep a complex parameter as a real one and apply torch.view_as_complex to it."
-                )
-        self._dtypes = dtype_name(param.dtype), dtype_name(grad_dtype or param.dtype)
+        self._dtypes = dtype_name(dtypes[0].to_real()), dtype_name(dtypes[1].to_real())
+        self.precision = precision(self._dtypes[0])
         variant = Variant(rule, traits, *self._dtypes, is_matrix=param.ndim >= 2, block=0)
         self.program: Program = program_for(variant)
         self.possible_block, self.block = block_size(self.shape, self.program.is_factored), 0
-        if dict(traits)["state_format"] in ("8bit", "4bit"):
-            coded = program_for(variant._replace(block=self.possible_block))
-            if any(array.span > 1 for array in coded.arrays):
-                self.block = self.possible_block
-            self.program = coded
+        self.is_large = math.prod(self.shape) >= SMALLEST_CODED_TENSOR
+        if dict(traits)["state_format"] in ("8bit", "4bit") and self.is_large:
+            self.program = program_for(variant._replace(block=self.possible_block))
+            self.block = self.possible_block if self.program.quantized else 0
 
         self.sharding = sharding.Sharding(param) if sharding.is_sharded(param) else None
+        if self.is_complex and (self.sharding or self.program.is_factored or self.program.has_transforms):
+            raise TypeError(
+                f"A parameter of shape {tuple(param.shape)} is complex, and so cannot be sharded or treated "
+                "as a matrix. Keep it as a real one, and apply torch.view_as_complex to that in the model."
+            )
         part = sharding.local(param)
-        self.local_shape, self.device = tuple(part.shape), part.device
+        self.local_shape, self.device = (*part.shape, *pair), part.device
+        # Such a weight is copied to plain memory for each step, and back.
+        self.is_staged = not holds_its_values(part)
+        part = torch.empty(self.local_shape, device="meta") if self.is_staged else as_real(part)
         if self.block:
             self.check_cuts('Give its group state_format="bf16".')
         self._check_positions()
@@ -84,7 +87,7 @@ class Layout:
     def facts(self) -> tuple[Any, ...]:
         """Two layouts that have the same facts can share a row of a kernel's table."""
         cuts = self.sharding and (self.sharding.cuts, self.sharding.split)
-        return self.program, self.shape, self.device, self.order, self.is_fusable, cuts
+        return self.program, self.shape, self.device, self.order, self.is_fusable, self.is_staged, cuts
 
     def check_cuts(self, remedy: str) -> None:
         """Refuses shards that narrow state cannot follow."""
@@ -133,6 +136,13 @@ class Layout:
         span = 2 if array.dtype == "uint4" else array.span
         return self._packed(shape, span) if span > 1 else tuple(shape)
 
+    def distributed(self, part: Tensor, array: Stored) -> Tensor:
+        """This rank's part of an array as the state holds it: sharded or complex like the weight."""
+        if self.sharding and self.dims(array):
+            return self.sharding.wrap(part, self.array_shape(array, self.shape), self.dims(array))
+        is_pairs = self.is_complex and array.space is Space.ELEMENTS and array.dtype in ("float32", "float64")
+        return torch.view_as_complex(part) if is_pairs and holds_its_values(part) else part
+
     def state_bytes(self) -> int:
         sizes = ((self.array_shape(array, self.shape), torch_dtype(array)) for array in self.program.arrays)
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in sizes)
@@ -173,7 +183,7 @@ class Layout:
             if grid.matrices > 1 and grid.rows * grid.columns < _SMALLEST_FUSED_MATRIX:
                 return False
         is_narrow = "float64" not in self._dtypes
-        return is_plain(weight) and is_narrow and self.ordered(weight).is_contiguous()
+        return (self.is_staged or is_plain(weight)) and is_narrow and self.ordered(weight).is_contiguous()
 
 
 _AXES = {

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
+from ravine._engine.plain import is_plain
+
 _HUGE_PAGE = 2 << 20
 
 
@@ -21,7 +23,7 @@ def zeros(
 ) -> torch.Tensor:
     """On Linux, large CPU tensors ask for huge pages: a step streams through all of them."""
     tensor = torch.empty_permuted(tuple(shape), tuple(order or range(len(shape))), dtype=dtype, device=device)
-    if sys.platform == "linux" and device.type == "cpu" and tensor.nbytes >= _HUGE_PAGE:
+    if sys.platform == "linux" and device.type == "cpu" and tensor.nbytes >= _HUGE_PAGE and is_plain(tensor):
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
         _libc().madvise(start, length, mmap.MADV_HUGEPAGE)  # only advice: a refusal changes nothing

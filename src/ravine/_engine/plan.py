@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ravine._backends.devices import StreamOrder, is_capturing, widest_float
 from ravine._backends.interface import Active
-from ravine._engine import collectives, sharding, state
+from ravine._engine import collectives, named, sharding, state
 from ravine._engine.bucket import Bucket, Gathered, Member
-from ravine._engine.checks import Footprints, check_not_capturing, usable_gradient
+from ravine._engine.checks import Footprints, check_not_capturing, usable
+from ravine._engine.counts import Clock
 from ravine._engine.host import picker
 from ravine._engine.layout import Layout, Rule
 from ravine._engine.program import Stage
@@ -52,7 +53,7 @@ def _bucketed(members: Iterable[Member], batch: Batch) -> list[Bucket]:
     transformed = matrices = 0
     for member in members:
         layout, wave = member.layout, 0
-        if any(stage.transforms for stage in layout.program.stages):
+        if layout.program.has_transforms:
             transformed += math.prod(layout.shape)
             wave = transformed // _TRANSFORMED_AT_ONCE
             if layout.sharding:  # enough matrices at once for each rank to have one
@@ -101,7 +102,8 @@ def _rounds(buckets: Sequence[Bucket]) -> list[list[tuple[int, Stage]]]:
 class Plan:
     """It covers every parameter that may get a gradient, so that an absent one is only a row with no work."""
 
-    def __init__(self, rule: Rule, batch: Batch, members: Sequence[Member]) -> None:
+    def __init__(self, rule: Rule, batch: Batch, members: Sequence[Member], clock: Clock) -> None:
+        self._clock = clock
         self._rule, self.batch, self.members = rule, batch, {member.place: member for member in members}
         self.buckets = _bucketed(members, batch)
         self._rows = {m.place: (b, index) for b in self.buckets for index, m in enumerate(b.members)}
@@ -167,7 +169,7 @@ class Plan:
     @torch.no_grad()
     def _admit(self, changed: list[tuple[Gathered, int]], gathered: list[Gathered], states: States) -> bool:
         """Checks tensors that are new or have changed. Whatever can refuse the step does so here."""
-        members, grads = [], []
+        members, tensors = [], []
         for each, place in changed:
             each.bucket.forget(index := each.active.indices[place])
             member, grad = each.bucket.members[index], each.columns[0][place]
@@ -175,8 +177,8 @@ class Plan:
             if layout.facts != member.layout.facts:
                 return False
             members.append(member)
-            grads.append(usable_gradient(sharding.local(member.param), grad, layout, member.number))
-            self._footprints.note(member.place, sharding.local(member.param))
+            tensors.append(usable(sharding.local(member.param), grad, layout, member.number))
+            self._footprints.note(member.place, tensors[-1][1])
         stepping = {each.bucket.members[i].place for each in gathered for i in each.active.indices}
         for place in self._footprints.overlaid(stepping, lambda place: self.members[place].number):
             bucket, index = self._rows[place]
@@ -188,11 +190,13 @@ class Plan:
                 check_not_capturing(each.bucket.device)
             if not each.bucket.launches:
                 each.bucket.compile()
-        for member in sorted(members, key=lambda member: member.place):
+        for member, (_, weight) in sorted(zip(members, tensors, strict=True), key=lambda pair: pair[0].place):
             if not is_ready[member.place]:
-                states[member.param] = state.rebuilt(states.get(member.param, {}), member.layout)
-        for (each, place), member, grad in zip(changed, members, grads, strict=True):
-            each.bucket.accept(each, place, grad, states[member.param])
+                state.repair(own := states.get(member.param, {}), member.layout, weight, self._clock)
+                states[member.param] = own
+            named.add_names(states[member.param], member.layout, self._clock)
+        for (each, place), member, pair in zip(changed, members, tensors, strict=True):
+            each.bucket.accept(each, place, *pair, states[member.param])
         return True
 
     def run(self, gathered: list[Gathered], groups: Groups, next_values: NextValues) -> None:
@@ -202,7 +206,8 @@ class Plan:
             if len(self._rounds) > len(self.members):
                 self._rounds.clear()
             rounds = self._rounds[buckets] = _rounds(buckets)
-        steps = [BucketStep(each, groups, next_values) for each in gathered]
+        now = self._clock.now()
+        steps = [BucketStep(each, groups, next_values, now) for each in gathered]
         for work in rounds:
             _run_together([(steps[number], stage) for number, stage in work])
             for number, stage in work:

@@ -1,53 +1,67 @@
 """Makes a plan when the last one no longer fits, and has all ranks agree on it."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from operator import attrgetter
-from typing import Any
 
 from torch import Tensor
 
-from ravine._engine import collectives, sharding, wrappers
+from ravine._engine import sharding, wrappers
+from ravine._engine.agreement import Agreement, Groups, groups_of
 from ravine._engine.bucket import Gathered, Member
 from ravine._engine.checks import check_not_capturing
+from ravine._engine.counts import Clock
 from ravine._engine.layout import Layout, Rule
 from ravine._engine.plan import Batch, Plan, States
 
 _grad = attrgetter("grad")
 
 
-def _communicated_shapes(gathered: Sequence[Gathered]) -> Iterator[tuple[int, tuple[int, ...]]]:
+def _communicated(gathered: Sequence[Gathered]) -> Iterator[tuple[int, ...]]:
     for bucket, active, *_ in gathered:
         if bucket.split and any(stage.sums or stage.transforms for stage in bucket.program.stages):
-            yield from ((index, bucket.members[index].layout.shape) for index in active.indices)
+            yield bucket.shapes_digest, *active.indices
+
+
+def _key(batch: Batch) -> Hashable:
+    return tuple(map(id, batch.params)), tuple(batch.counts), tuple(batch.traits)
 
 
 class Planner:
-    def __init__(self, rule: Rule, zero: wrappers.Zero | None = None) -> None:
-        self._rule, self._zero = rule, zero
-        self._agreed: tuple[Any, ...] = ()
+    def __init__(self, rule: Rule, clock: Clock, zero: wrappers.Zero | None = None) -> None:
+        self._rule, self._clock, self._zero = rule, clock, zero
         self._batch: Batch | None = None
         self._is_sharded = False
+        self._groups: Groups = {}
+        self._agreement = Agreement({})
         self.plan: Plan | None = None
+        self._kept: dict[Hashable, Plan] = {}
+        self.keeps_plans = False  # for a wrapper that shows the optimizer one group after another
+
+    def agreement(self, params: Sequence[Tensor]) -> Agreement:
+        groups = self._zero.groups if self._zero else groups_of(params)
+        if groups != self._groups:
+            self._groups, self._agreement = groups, Agreement(groups)
+        return self._agreement
 
     def prepare(self, batch: Batch, states: States) -> tuple[Plan, list[Gathered]]:
         """For every parameter that has a gradient. Any refusal comes before a weight or state has changed."""
         if batch is not self._batch:
             self._batch, self._is_sharded = batch, sharding.any_sharded(batch.params)
-        # Nothing here differs between ranks, as pointers and gradients may, so all agree at the same step.
-        if not (self._is_sharded or self._zero) or self._agreed == (batch.counts, batch.traits):
+            self.agreement(batch.params if self._is_sharded else ())
+            if self.keeps_plans and (plan := self._kept.get(_key(batch))):
+                self.plan, plan.batch = plan, batch
+        if not self._groups:
             return self._prepare(batch, states)
-        known = set(states)
-        groups = self._zero.groups if self._zero else collectives.groups_of(batch.params)
+        known = len(states)
         try:
-            with collectives.together(groups) as facts:
+            with self._agreement.together() as facts:
                 plan, gathered = self._prepare(batch, states)
-                facts += _communicated_shapes(gathered)
+                facts += _communicated(gathered)
         except Exception:
-            for param in states.keys() - known:  # or the ranks would differ in whether they have any state
+            for param in list(states)[known:]:  # or the ranks would differ in whether they have any state
                 del states[param]
             raise
-        self._agreed = (batch.counts, batch.traits)
         return plan, gathered
 
     def _prepare(self, batch: Batch, states: States) -> tuple[Plan, list[Gathered]]:
@@ -80,7 +94,9 @@ class Planner:
             wrappers.check_fsdp1(self._rule, traits, list(itertools.islice(params, count)))
             if self._zero:
                 self._zero.check(self._rule, traits)
-        self.plan = Plan(self._rule, batch, list(self._members(batch, grads)))
+        self.plan = Plan(self._rule, batch, list(self._members(batch, grads)), self._clock)
+        if self.keeps_plans:
+            self._kept[_key(batch)] = self.plan
         return self.plan
 
     def _members(self, batch: Batch, grads: Mapping[int, Tensor]) -> Iterator[Member]:

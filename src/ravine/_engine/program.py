@@ -52,6 +52,14 @@ class Program:
         return any(array.space in (Space.ROWS, Space.COLUMNS) for array in self.arrays + self.scratch)
 
     @functools.cached_property
+    def quantized(self) -> list[str]:
+        return [name for name, state in self.states.items() if len(state.format.arrays(name)) > 1]
+
+    @property
+    def has_transforms(self) -> bool:
+        return self.first_transform != _NEVER
+
+    @functools.cached_property
     def first_transform(self) -> Level:
         return next((stage.level for stage in self.stages if stage.transforms), _NEVER)
 

@@ -75,8 +75,8 @@ class _Leaves(dict[tuple[Any, ...], Scalar]):
 
 
 class BucketStep:
-    def __init__(self, gathered: Gathered, groups: Groups, next_values: NextValues) -> None:
-        bucket, active, self._params, self._states, steps, columns = gathered
+    def __init__(self, gathered: Gathered, groups: Groups, next_values: NextValues, now: Scalar) -> None:
+        bucket, active, self._params, self._states, steps, columns, self._staged = gathered
         self.bucket, self._active, self._groups = bucket, active, groups
         self._arrays = bucket.arrays(gathered)
         self._counts, starting = bucket.counts.begin(steps, active)
@@ -86,7 +86,7 @@ class BucketStep:
         self._leaves = leaves = _Leaves(groups[first].leaves if first == last else ())
         leaves.bucket, leaves.active, leaves.groups, leaves.next_values = bucket, active, groups, next_values
         leaves.numbers = range(first, last + 1)
-        leaves["step",] = leaves["whole_step",] = self._counts
+        leaves["step",], leaves["clock",] = self._counts, now
 
     def run(self, stage: Stage) -> None:
         bucket, arrays = self.bucket, self._arrays
@@ -115,6 +115,9 @@ class BucketStep:
         self._arrays.clear()
 
     def finish(self) -> None:
+        for weight, copy in self._staged:
+            with torch.no_grad():
+                weight.copy_(copy)
         self.bucket.counts.end(self._states, self._active, self._counts)
         # Kernels write past autograd, which must still notice that a saved weight has changed.
         torch.autograd.graph.increment_version(self._params)

@@ -14,6 +14,9 @@ from ravine._formats.noise import noise
 from ravine._formats.roles import Format, Role
 
 WEIGHT, GRAD = "weight", "grad"
+# A square that overflows stops one weight in fp32 Adam, but would spoil all that share its scale or mean.
+# There, a larger gradient counts as zero. This leaves room for a sum of such squares.
+_LARGEST_GRADIENT = 2.0**55
 Transform = Callable[[Tensor, Mapping[str, Any]], Tensor]
 
 
@@ -84,7 +87,7 @@ class Step:
     It may take sums anywhere; the engine splits it into stages there.
     """
 
-    def __init__(self, variant: Variant) -> None:
+    def __init__(self, variant: Variant, skips_overflow: bool = False) -> None:
         self._variant = variant
         self._options = options = Options(variant.traits)
         self._weight_format = roles.weight_format(variant.weight_dtype, options.weight_rounding)
@@ -100,6 +103,8 @@ class Step:
         if options.max_grad_norm is not None:
             squares = Expr("sum", (self.grad * self.grad,), space=Space.TENSOR, value="of all tensors")
             self.grad = self.grad * (1 / at_least(sqrt(squares) / options.max_grad_norm, 1))
+        if skips_overflow:  # Inf and NaN still show in their own weight.
+            self.grad = where(abs(self.grad) < _LARGEST_GRADIENT, self.grad, self.grad * 0)
 
     @property
     def is_matrix(self) -> bool:
@@ -148,15 +153,26 @@ class Step:
         return Expr("call", (round_to_nearest(value, "bfloat16"),), space=Space.ELEMENTS, value=function)
 
     @property
+    def shares_squares(self) -> bool:
+        """Whether one element's square decides a scale or a mean that other elements are divided by."""
+        return any(
+            (role in (Role.SQUARES, Role.ACCUMULATOR) and not isinstance(stored_as, Float))
+            or stored_as.arrays(name)[0].space is Space.ROWS
+            for name, (role, stored_as) in self.states.items()
+        )
+
+    @property
     def arrays(self) -> tuple[Stored, ...]:
         """Everything that is kept in the optimizer's state."""
         kept = [array for name, state in self.states.items() for array in state.format.arrays(name)]
         return (*kept, *self._weight_format.arrays(WEIGHT)[1:])
 
 
-def trace(variant: Variant) -> Step:
-    step = Step(variant)
+def trace(variant: Variant, skips_overflow: bool = False) -> Step:
+    step = Step(variant, skips_overflow)
     weight = variant.rule(step, Options(variant.traits))
+    if step.shares_squares and not skips_overflow:
+        return trace(variant, skips_overflow=True)
     if weight is not step.weight:
         step.store(WEIGHT, weight)
     return step

@@ -1,24 +1,24 @@
-"""FSDP1 and ZeroRedundancyOptimizer, which hand an optimizer a share of the model without saying so.
+"""FSDP1, DeepSpeed and ZeroRedundancyOptimizer hand an optimizer a share of the model without saying so.
 
 What they cannot run is refused from the groups' options alone, and so on every rank.
 """
 
-import inspect
-import sys
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ravine._engine.collectives import Groups
+from ravine._engine.agreement import Groups
+from ravine._engine.callers import caller, frames_in
 from ravine._engine.layout import Rule
 from ravine._engine.program import Program, program_for
 from ravine._engine.trace import Traits, Variant
 
+_FLATTENING = {"ZeROOptimizer", "FP16_Optimizer"}
 _USE_FSDP2 = "Shard with torch.distributed.fsdp.fully_shard (FSDP2), or use plain DDP."
 _OWN_STEP_SIZE = f"this rule would find another step size on each rank. {_USE_FSDP2}"
-_OWN_NORM = "max_grad_norm would clip by each rank's own norm. Pass max_grad_norm=None and call"
+_OWN_NORM = "max_grad_norm would clip by each rank's own norm. Pass max_grad_norm=None and"
 
 
 def _for_a_matrix(rule: Rule, traits: Traits) -> Program:
@@ -29,22 +29,42 @@ def _clips(program: Program) -> bool:
     return any(stage.pooled for stage in program.stages)
 
 
-def check_fsdp1(rule: Rule, traits: Traits, params: Iterable[Tensor]) -> None:
-    """For one group's parameters, with or without gradients: a rank has none for what it does not hold."""
-    if not any(hasattr(param, "_fsdp_flattened") for param in params):
-        return
+def _check_flat(rule: Rule, traits: Traits, wrapper: str, clipping: str) -> None:
     program, state_format = _for_a_matrix(rule, traits), dict(traits)["state_format"]
     if program.reports:
         reason = _OWN_STEP_SIZE
     elif any(stage.transforms or set(stage.sums) - set(stage.pooled) for stage in program.stages):
         reason = f"this rule's norms, means or matrix products would not be those of a tensor. {_USE_FSDP2}"
     elif _clips(program):
-        reason = f"{_OWN_NORM} the FSDP module's clip_grad_norm_()."
+        reason = f"{_OWN_NORM} {clipping}."
     elif state_format in ("8bit", "4bit") and program.states:
         reason = f'{state_format} state has no rows for its blocks. Pass state_format="bf16", or use FSDP2.'
     else:
         return
-    raise ValueError(f"FullyShardedDataParallel (FSDP1) gives each rank flat slices, so {reason}")
+    raise ValueError(f"{wrapper} gives each rank flat slices, so {reason}")
+
+
+def check_fsdp1(rule: Rule, traits: Traits, params: Iterable[Tensor]) -> None:
+    """For one group's parameters, with or without gradients: a rank has none for what it does not hold."""
+    if any(hasattr(param, "_fsdp_flattened") for param in params):
+        _check_flat(
+            rule, traits, "FullyShardedDataParallel (FSDP1)", "call the FSDP module's clip_grad_norm_()"
+        )
+
+
+def deepspeed_wrappers() -> set[str]:
+    """The classes, with their bases, of those of its wrappers that are calling."""
+    owners = (type(frame.f_locals.get("self")) for frame in frames_in("deepspeed"))
+    return {cls.__name__ for owner in owners for cls in owner.__mro__} & {"DeepSpeedOptimizer", *_FLATTENING}
+
+
+def check_deepspeed(rule: Rule, traits: Traits, wrappers: set[str], has_eval: bool) -> None:
+    if has_eval:
+        raise ValueError(
+            f"DeepSpeed steps a copy of the weights, so eval() would not reach the model. {_USE_FSDP2}"
+        )
+    if wrappers & _FLATTENING:
+        _check_flat(rule, traits, "DeepSpeed", 'set "gradient_clipping" in its config')
 
 
 class Zero:
@@ -56,13 +76,7 @@ class Zero:
 
     @classmethod
     def constructing(cls) -> "Zero | None":
-        """It passes its optimizer nothing but groups and options, so only the call stack tells."""
-        if not (module := sys.modules.get("torch.distributed.optim")):
-            return None
-        wanted = module.ZeroRedundancyOptimizer._init_local_optimizer.__code__
-        frame = inspect.currentframe()
-        while frame and frame.f_code is not wanted:
-            frame = frame.f_back
+        frame = caller("torch.distributed.optim.zero_redundancy_optimizer", "_init_local_optimizer")
         return cls(frame.f_locals["self"]) if frame else None
 
     def without_defaults(self, groups: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -79,7 +93,7 @@ class Zero:
         if program.reports:
             self.refuse(_OWN_STEP_SIZE)
         if _clips(program):
-            self.refuse(f"{_OWN_NORM} torch.nn.utils.clip_grad_norm_().")
+            self.refuse(f"{_OWN_NORM} call torch.nn.utils.clip_grad_norm_().")
 
     def refuse(self, reason: str) -> None:
         if self.groups:  # A single rank holds everything.

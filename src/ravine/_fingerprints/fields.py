@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ravine._fingerprints.portable import dispatch_keys
+
 _FURTHEST_WORD = 28
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int8, torch.uint8)
 
@@ -56,7 +58,7 @@ def find_fields() -> Fields:
         strides=_find(impl, 211),
         offset=_find(impl, 19),
         dtype_and_device=_find(impl, tensor.numel()) + 1,
-        keys=_find(impl, torch._C._dispatch_keys(tensor).raw_repr()),
+        keys=_find(impl, dispatch_keys(tensor)),
         data=data,
         deleter=data + 1,
         nbytes=_find(storage, memory.nbytes),

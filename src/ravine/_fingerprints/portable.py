@@ -13,14 +13,22 @@ from torch import Tensor
 # flags, and the address of its first element. The digest is 0 for anything that kernels must not touch
 # unchecked: what is no dense tensor, or has less memory than its elements need.
 Fingerprints = NDArray[np.int64]
-_FACTS = (type, attrgetter("dtype", "device", "shape"), Tensor.stride, Tensor.is_neg, Tensor._is_zerotensor)
+
 # A view of memory that has been freed points at its offset, which is less than this.
 _DOUBTFUL_ADDRESSES = 1 << 40
 
 
+def dispatch_keys(tensor: Tensor) -> int:
+    return int(torch._C._dispatch_keys(tensor).raw_repr())
+
+
+_FACTS = (type, attrgetter("dtype", "device", "shape"), Tensor.stride, dispatch_keys)
+
+
 def is_freed(tensor: Tensor) -> bool:
     """Offloading code resizes a storage to nothing; reading the tensor then crashes the process."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.numel() or tensor._is_zerotensor():
+    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
+    if not (is_dense and tensor.numel()) or tensor._is_zerotensor():
         return False
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return bool(tensor.untyped_storage().nbytes() <= (tensor.storage_offset() + last) * tensor.itemsize)

@@ -26,7 +26,7 @@ def parameter_keys(indices: ArrayLike) -> NDArray[np.uint32]:
 
 # The key is well mixed and new on every step, which makes each element's noise uniform and
 # independent over time. It is the same for a whole tensor, so only the last round is paid for each element.
-_KEY = _scramble(host("parameter_key", kind="int") + host("whole_step", kind="int") * _GOLDEN)
+_KEY = _scramble(host("parameter_key", kind="int") + host("clock", kind="int") * _GOLDEN)
 _COUNTER = position() * _GOLDEN + _KEY
 _MIXED: Expr = _COUNTER ^ (_COUNTER >> 15)
 

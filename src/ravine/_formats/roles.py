@@ -13,7 +13,7 @@ from ravine._formats.floats import Compensated, Float, is_16_bit
 STATE_FORMATS = ("auto", "fp32", "bf16", "8bit", "4bit")
 WEIGHT_ROUNDINGS = ("stochastic", "nearest", "compensated")
 BLOCKS = (32, 16)
-_SMALLEST_CODED_TENSOR = 4096
+SMALLEST_CODED_TENSOR = 4096
 
 
 class Format(Protocol):
@@ -54,11 +54,11 @@ _CODES: dict[Role, dict[str, _Code]] = {
 
 
 def block_size(shape: Sequence[int], within_last_dimension: bool = False) -> int:
-    """The block for a tensor of this global shape, or 0 if it keeps float state.
+    """The block for a tensor of this global shape, or 0 if it can only have float state.
 
     No block crosses a row of dimension 0, so that codes shard like the weights.
     """
-    if len(shape) < 2 or math.prod(shape) < _SMALLEST_CODED_TENSOR:
+    if len(shape) < 2:
         return 0
     width = shape[-1] if within_last_dimension else math.prod(shape[1:])
     return next((block for block in BLOCKS if width % block == 0), 0)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from ravine._backends.devices import current_stream
 from ravine._engine import sharding
+from ravine._optimizer.clipping import ClippingWatch
+from ravine._optimizer.settings import Group, Settings, tensors_in
 
 if TYPE_CHECKING:
     from ravine._optimizer.base import RuleOptimizer
@@ -22,11 +27,13 @@ if TYPE_CHECKING:
 # Gradients wait until there are this many bytes of them, so that small ones share the cost of a launch.
 _BYTES_AT_ONCE = 4 << 20
 _at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+_live: weakref.WeakSet[BackwardHooks] = weakref.WeakSet()
+_watching_all_steps: list[RemovableHandle] = []
 
 
 def check_steps_alone(optimizer: RuleOptimizer, params: Sequence[Tensor]) -> None:
     """Refuses what needs every gradient before the first update."""
-    if optimizer.param_groups[0]["max_grad_norm"] is not None:
+    if any(group["max_grad_norm"] is not None for group in optimizer.param_groups):
         raise ValueError(
             "max_grad_norm needs every gradient before the first update, so parameters cannot step one at a "
             "time. Pass max_grad_norm=None, or use the plain step."
@@ -52,32 +59,110 @@ class _Waiting:
     size: int = 0
 
 
+def take_over(optimizer: RuleOptimizer) -> None:
+    """A parameter's gradient is for the optimizer that was last built or told to zero it."""
+    if not _live and _watching_all_steps:
+        _watching_all_steps.pop().remove()
+    for hooks in list(_live):
+        if hooks is not optimizer._backward:
+            hooks.release(optimizer._params())
+
+
+def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    for hooks in list(_live):
+        hooks.check_left_for(optimizer)
+
+
 class BackwardHooks:
+    """In a loop that calls `zero_grad()`, only the passes between that and `step()` update. In a GAN, the
+    gradients that the generator's loss gives the critic are then discarded, as in the plain loop."""
+
     def __init__(self, optimizer: RuleOptimizer, accumulation_steps: int) -> None:
         _check_one_process()
-        for group in optimizer.param_groups:
-            check_steps_alone(optimizer, group["params"])
+        check_steps_alone(optimizer, optimizer._params())
         self._optimizer = weakref.ref(optimizer)
         self._accumulation_steps = accumulation_steps
-        self._handles: dict[Tensor, torch.utils.hooks.RemovableHandle] = {}
+        self._handles: dict[Tensor, RemovableHandle] = {}
         self._arrivals: Counter[int] = Counter()
         self._waiting: dict[Hashable, _Waiting] = defaultdict(_Waiting)  # by device and stream
+        self._freed: set[int] = set()  # the ids of the parameters whose last gradient was used here
+        self._clipping = ClippingWatch()
+        self._is_armed, self._is_new, self._was_zeroed = True, True, False
         weakref.finalize(optimizer, self.remove)
 
-    def begin_step(self, optimizer: RuleOptimizer) -> None:
+    def attach(self, optimizer: RuleOptimizer) -> None:
         """Starts counting backward passes anew, and hooks parameters that have become trainable."""
+        _live.add(self)
+        if not _watching_all_steps:
+            _watching_all_steps.append(
+                register_optimizer_step_pre_hook(torch.compiler.disable(_before_any_step))
+            )
         self._arrivals.clear()
         self._waiting.clear()
-        for group in optimizer.param_groups:
-            for param in group["params"]:
-                if param.requires_grad and param not in self._handles:
-                    self._handles[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
+        self._clipping.stop()
+        for param in optimizer._params():
+            if param.requires_grad and param not in self._handles:
+                self._handles[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
+        take_over(optimizer)
+
+    def on_zero_grad(self, optimizer: RuleOptimizer) -> bool:
+        """Gives whether it comes in the place of `step()`."""
+        if is_early := bool(optimizer._early.params):
+            warnings.warn(
+                "zero_grad() came before step(), but step_in_backward() had already applied those gradients. "
+                "If they were meant for another optimizer, as in a GAN, call backward(inputs=...); if they "
+                "were to be discarded, use the plain step. Otherwise call step() after each backward pass.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        self.attach(optimizer)
+        self._freed.clear()
+        self._is_armed, self._is_new, self._was_zeroed = True, False, True
+        for other in list(_live):  # So this loop calls zero_grad(), and the next pass is not for those.
+            other._is_armed &= not other._is_new
+        return is_early
+
+    def on_step(
+        self, optimizer: RuleOptimizer, used: Mapping[int, Group], now: Mapping[int, Settings]
+    ) -> None:
+        for index, values in used.items():
+            for name, value in values.items() if values is not now[index].values else ():
+                if not (tensors_in(value) or tensors_in(new := now[index].values[name])) and value != new:
+                    warnings.warn(
+                        f"{name} changed between backward() and step(), but step_in_backward() had already "
+                        "used the old value. Change it after step().",
+                        RuntimeWarning,
+                        stacklevel=2,
+                    )
+        self.attach(optimizer)
+        self._is_armed, self._is_new, self._was_zeroed = not self._was_zeroed, False, False
+
+    def check_left_for(self, other: torch.optim.Optimizer) -> None:
+        own = getattr(self._optimizer(), "param_groups", None)
+        if not (self._freed and own and other.param_groups) or other.param_groups[0] is own[0]:
+            return  # A wrapper has the groups of the optimizer that it wraps.
+        if any(
+            id(p) in self._freed and p.grad is None for group in other.param_groups for p in group["params"]
+        ):
+            raise RuntimeError(
+                f"{type(other).__name__} finds no gradients, because another optimizer has used them in the "
+                "backward pass. Call step_in_backward(enabled=False) on that one first."
+            )
+
+    def release(self, params: Sequence[Tensor]) -> None:
+        for param in params:
+            if handle := self._handles.pop(param, None):
+                handle.remove()
+                self._freed.discard(id(param))
 
     def remove(self) -> None:
-        while self._handles:
-            self._handles.popitem()[1].remove()
+        self.release(list(self._handles))
+        self._clipping.stop()
+        _live.discard(self)
 
     def _on_gradient(self, param: Tensor) -> None:
+        if not self._is_armed:
+            return
         self._arrivals[id(param)] = arrivals = self._arrivals[id(param)] + 1
         if arrivals < self._accumulation_steps:
             return
@@ -85,7 +170,8 @@ class BackwardHooks:
             raise RuntimeError(
                 f"A parameter got more than {self._accumulation_steps} gradient(s) before step(), and has "
                 "already moved. Set accumulation_steps to the number of backward passes in a step, and "
-                "checkpoint shared layers with use_reentrant=False."
+                "checkpoint shared layers with use_reentrant=False. With several optimizers, as in a GAN, "
+                "call each one's zero_grad() before its own backward pass."
             )
         device = param.device
         waiting = self._waiting[device, current_stream(device) if param.is_cuda else 0]
@@ -103,3 +189,6 @@ class BackwardHooks:
             optimizer._step_some(params)
             for param in params:
                 param.grad = None
+            self._freed.update(map(id, params))
+            self._is_new = False
+            self._clipping.watch(params)

@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from operator import is_
 from typing import Any, ClassVar, overload
 
@@ -14,17 +15,18 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from ravine._engine import running, sharding, state
+from ravine._engine import named, running, sharding, state, wrappers
 from ravine._engine.bucket import Gathered
-from ravine._engine.checks import check_not_capturing
-from ravine._engine.layout import Layout, dtype_name
+from ravine._engine.callers import caller
+from ravine._engine.checks import check_not_capturing, is_only_faked, is_traced
+from ravine._engine.counts import Clock, Count
+from ravine._engine.layout import Layout
 from ravine._engine.plan import Batch, Plan, Totals
 from ravine._engine.planner import Planner
-from ravine._engine.trace import Options, Step
+from ravine._engine.trace import Options, Step, Traits
 from ravine._expressions.expr import Expr
-from ravine._formats.roles import precision
-from ravine._optimizer import added, checkpoint, zero
-from ravine._optimizer.backward import BackwardHooks, check_steps_alone
+from ravine._optimizer import added, adoption, checkpoint, zero
+from ravine._optimizer.backward import BackwardHooks, check_steps_alone, take_over
 from ravine._optimizer.capture import Capturable
 from ravine._optimizer.interrupts import DeferredInterrupts
 from ravine._optimizer.metrics import MonitorMetrics
@@ -35,12 +37,27 @@ from ravine._optimizer.settings import (
     COMMON_OPTIONS,
     Group,
     Settings,
+    check_shared,
     parsed,
     running_parsers,
     warn_of_misspelt_keys,
     with_own_tensors,
     without_tensors,
 )
+
+_TORN = (
+    "A step was interrupted, so some weights and state have taken it and others have not. "
+    "Resume from an earlier checkpoint."
+)
+
+
+@dataclass
+class _EarlySteps:
+    """Of the parameters that have stepped one by one since the last whole step."""
+
+    params: set[int] = field(default_factory=set)  # their ids
+    values: dict[int, Group] = field(default_factory=dict)  # their groups' options then
+    totals: Totals = field(default_factory=dict)
 
 
 class RuleOptimizer(MonitorMetrics):
@@ -54,6 +71,8 @@ class RuleOptimizer(MonitorMetrics):
     _shared: ClassVar[tuple[str, ...]] = ()
     # Arguments that only set other options' defaults, and so mean nothing in a group.
     _presets: ClassVar[tuple[str, ...]] = ()
+    # Options that came after the rule's first release, each with the value that earlier releases behaved by.
+    _added: ClassVar[Mapping[str, Any]] = {}
     _zero: zero.Zero | None = None
     _capturable: Capturable | None = None
     profile_hook_step = staticmethod(hooked_when_observed)
@@ -102,18 +121,23 @@ class RuleOptimizer(MonitorMetrics):
         """Takes the `locals()` of a rule's constructor."""
         skipped = ("self", "params", "__class__", *self._presets)
         given = {k: v for k, v in arguments.items() if k not in skipped}
-        defaults = with_own_tensors(
-            parsed(given | {added.ADDED_KEY: added.NONE_ADDED}, self._parsers()), given
-        )
-        defaults |= {checkpoint.RULE_KEY: self._name, checkpoint.VERSION_KEY: checkpoint.FORMAT_VERSION}
+        defaults = with_own_tensors(parsed(given, self._parsers()), given) | self._marks()
         self._backward: BackwardHooks | None = None
+        self._clock = Clock()
         self._forget_plans()
         self._set_capturable(given)
-        with zero.own_groups(self, arguments["params"]) as params:
+        with zero.own_groups(self, adoption.unless_of_an_optimizer(arguments["params"])) as params:
             super().__init__(params, defaults)
 
+    def _marks(self) -> Group:
+        return {
+            added.ADDED_KEY: added.NONE_ADDED,
+            checkpoint.RULE_KEY: self._name,
+            checkpoint.VERSION_KEY: checkpoint.FORMAT_VERSION,
+        }
+
     def _forget_plans(self) -> None:
-        self._planner = Planner(self._rule, self._zero)
+        self._planner = Planner(self._rule, self._clock, self._zero)
         self._settings: dict[int, Settings] = defaultdict(
             functools.partial(
                 Settings, self._parsers(), self._switches, self._running, bool(self._capturable)
@@ -122,8 +146,8 @@ class RuleOptimizer(MonitorMetrics):
         self._batch = Batch([], [], [], False)
         self._lock = threading.Lock()  # Each GPU's backward hooks run on a thread of their own.
         self._places: dict[int, tuple[int, int, int]] = {}
-        self._early_totals: Totals = {}
-        self._is_torn = self._is_under_way = False
+        self._early = _EarlySteps()
+        self._is_torn = self._has_ended_itself = False
 
     def _set_capturable(self, options: Mapping[str, Any]) -> None:
         """It is no part of a checkpoint, and holds for the whole optimizer if any group asks for it."""
@@ -133,41 +157,58 @@ class RuleOptimizer(MonitorMetrics):
             self._forget_plans()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | ({"capturable": True} if self._capturable else {})
+        own = {"steps": int(self._clock.steps), "capturable": bool(self._capturable)}
+        states = defaultdict(dict, {param: named.stored(each) for param, each in self.state.items()})
+        return super().__getstate__() | own | {"state": states}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({key: value for key, value in state.items() if key != "capturable"})
+        super().__setstate__(
+            {key: value for key, value in state.items() if key not in ("capturable", "steps")}
+        )
+        self.__dict__.setdefault("_clock", Clock(state.get("steps", 0)))
+        self.__dict__.setdefault("_backward", None)
         self._set_capturable(state)
         self.defaults.pop("differentiable", None)  # torch has just added it
-        self.__dict__.setdefault("_backward", None)
         self._forget_plans()
+        self._all_groups = self.param_groups
+        for group in self.param_groups if "steps" in state else ():  # in a copy
+            for param in filter(self.state.get, group["params"]):
+                named.add_names(self.state[param], self._layout(param, group), self._clock)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, Mapping):
             raise TypeError(f"A parameter group must be a dict, not {type(param_group).__name__}.")
-        if presets := [name for name in self._presets if name in param_group]:
+        written = adoption.as_written(param_group)
+        if presets := [name for name in self._presets if name in written]:
             raise ValueError(f"{presets[0]} cannot be set for one group. Pass it to the constructor.")
-        warn_of_misspelt_keys(param_group, self._parsers())
+        warn_of_misspelt_keys(written, {**self._parsers(), **self._marks()})
         first = self.param_groups[0] if self.param_groups else self.defaults
         shared = {name: first[name] for name in ("max_grad_norm", *self._shared)}
-        group = {**self.defaults, **shared, **param_group}
+        group = {**self._defaults_for(written), **shared, **written, **self._marks()}
         group.setdefault("decay_base_lr", group.get("initial_lr", group["lr"]))
         group = with_own_tensors(parsed(self._start(group) | group, self._parsers()), group)
         self._check_group(group)
-        for name, value in shared.items():
-            if group[name] != value:
-                raise ValueError(
-                    f"{name} steers the whole optimizer. Pass it to the constructor, not to a group."
-                )
+        check_shared([shared, group], shared, "Pass it to the constructor, not to a group.")
         super().add_param_group(group)
-        if len(set(map(id, group["params"]))) < len(group["params"]):
+        try:
+            self._check_parameters(group)
+        except ValueError:
             self.param_groups.pop()
+            raise
+        adoption.adopt(self, param_group, written, self._running.keys())
+        take_over(self)
+        self._places, self._all_groups = {}, self.param_groups
+        self._set_capturable(written)
+
+    def _defaults_for(self, written: Group) -> Group:
+        return self.defaults
+
+    def _check_parameters(self, group: Group) -> None:
+        if len(set(map(id, group["params"]))) < len(group["params"]):
             raise ValueError(
                 "A parameter is listed twice, and would be updated twice. For tied weights, pass "
                 "model.parameters(), which lists each once."
             )
-        self._places = {}
-        self._set_capturable(param_group)
 
     def _start(self, group: Group) -> Group:
         """The running values of a group that is being added."""
@@ -194,60 +235,117 @@ class RuleOptimizer(MonitorMetrics):
         members = [group["params"] for group in groups]
         counts, traits = list(map(len, members)), [own.traits for own in settings.values()]
         if (counts, traits) != old[1:3] or not all(map(is_, itertools.chain(*members), old.params)):
+            if deepspeed := wrappers.deepspeed_wrappers():  # It may show us one group at a time.
+                for group in self._all_groups:
+                    wrappers.check_deepspeed(
+                        self._rule, self._traits(group), deepspeed, hasattr(self, "eval")
+                    )
+                self._planner.keeps_plans = True
             self._batch = Batch(list(itertools.chain(*members)), counts, traits, bool(self._capturable))
+        if len(groups) > 1:
+            values = [own.values for own in settings.values()]
+            check_shared(values, ("max_grad_norm", *self._shared), "Change it in every group alike.")
+        if not (isinstance(self._clock.steps, Tensor) or self._clock.steps or self._early.values):
+            self._clock.steps = checkpoint.most_steps(self.state.values())
         if self._capturable and self._batch.params:
-            self._capturable.move_to_device(groups, sharding.local(self._batch.params[0]).device)
+            self._capturable.move_to_device(groups, self._clock, sharding.local(self._batch.params[0]).device)
             settings = {index: own.read(groups[index]) for index, own in settings.items()}
         return settings
 
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
     @_disable_dynamo
     def _step_all(self) -> None:
-        settings = self._read_groups()
-        self._check_step(self.param_groups)
-        plan, gathered = self._planner.prepare(self._batch, self.state)
-        self._run(plan, gathered, settings, is_whole_step=True)
-        self._after_step()
+        if is_traced():
+            return self._pretend_to_step()
+        if not self.state and caller("torch.distributed.checkpoint.state_dict", "_init_optim_state"):
+            return self.init_state()  # Its step on zero gradients is only meant to create state.
+        try:
+            settings = self._read_groups()
+            self._check_step(self.param_groups)
+        except Exception:
+            with self._planner.agreement(self._params()).together():
+                raise
         if self._backward:
-            self._backward.begin_step(self)
+            self._backward.on_step(self, self._early.values, settings)
+        plan, gathered = self._planner.prepare(self._batch, self.state)
+        if gathered or not self._has_ended_itself:
+            self._run(plan, gathered, settings, is_whole_step=True)
+        self._has_ended_itself = False
+
+    def _pretend_to_step(self) -> None:
+        """Under FakeTensorMode, which estimates memory, a step creates state and counts."""
+        stepping = [param for param in self._params() if param.grad is not None]
+        if not is_only_faked(stepping):
+            raise RuntimeError(
+                "The step runs kernels that FakeTensorMode and make_fx do not see. Call it outside that "
+                "mode, or create the parameters inside FakeTensorMode."
+            )
+        self._create_state(stepping)
+        for param in stepping:
+            self.state[param]["step"] = Count(self.state[param]["step"] + 1)
 
     def _run(
         self, plan: Plan, gathered: list[Gathered], settings: dict[int, Settings], is_whole_step: bool
     ) -> None:
-        """If it does not reach its end, checkpoints say so until another is loaded."""
+        """If it does not reach its end, steps and checkpoints say so until another is loaded."""
         if device := plan.captured_device():
             if self._capturable:
                 self._capturable.used_by_graphs += [
                     plan,
+                    self._clock.steps,
                     *(own.values for own in settings.values()),
                     *(each.columns[2:] for each in gathered),
                 ]
             else:
                 check_not_capturing(device, "it counts steps on the host")
+        if self._is_torn:
+            warnings.warn(_TORN, RuntimeWarning, stacklevel=2)
         changes: dict[int, Group] = {}
 
         def totals() -> Totals:
-            own, early = plan.totals(gathered), self._early_totals
+            own, early = plan.totals(gathered), self._early.totals
             return early | {
                 name: total + early[name] if name in early else total for name, total in own.items()
             }
 
         def next_values() -> Mapping[int, Group]:
-            if (
-                not changes
-            ):  # Within a step that is not whole, values that depend on the sums stay as they are.
+            """Within a step that is not whole, values that depend on the sums stay as they are."""
+            if not changes:
                 changes.update(self._combine(settings, totals() if is_whole_step else {}))
             return changes
 
-        with (
-            DeferredInterrupts(),
-            np.errstate(all="ignore"),
-        ):  # where() works out the branch that it drops, too
+        # NumPy would warn of the branch that a where() drops.
+        with DeferredInterrupts(), np.errstate(all="ignore"):
             was_torn, self._is_torn = self._is_torn, True
-            plan.run(gathered, settings, next_values)
-            if self._running and is_whole_step:
-                self._keep(next_values())
-            self._early_totals = {} if is_whole_step else totals()
-            self._is_torn, self._is_under_way = was_torn, not is_whole_step
+            try:
+                plan.run(gathered, settings, next_values)
+            except Exception as error:
+                error.add_note(_TORN)
+                raise
+            if not is_whole_step:
+                self._early.totals = totals()
+            else:
+                if self._running:
+                    self._keep(next_values())
+                if gathered or self._early.params:
+                    self._clock.tick()
+                if self._early.values:
+                    self._early = _EarlySteps()
+            self._is_torn = was_torn
+        if is_whole_step:
+            self._after_step()
+
+    def _end_step(self) -> None:
+        """In the place of a `step()` that has not come, with the options that the parameters stepped by."""
+        assert self._planner.plan
+        settings = {
+            index: self._settings[index] if index in self._early.values else self._settings[index].read(group)
+            for index, group in enumerate(self.param_groups)
+        }
+        self._run(self._planner.plan, [], settings, is_whole_step=True)
+        self._has_ended_itself = True
 
     def _keep(self, changes: Mapping[int, Group]) -> None:
         for index, change in changes.items():
@@ -277,8 +375,9 @@ class RuleOptimizer(MonitorMetrics):
         return index, number
 
     def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
-        """Updates one parameter now, as OneTrainer's hooks ask. Free its gradient; end with `step()`.
+        """Updates one parameter now, as OneTrainer's and kohya's hooks ask. Free its gradient afterwards.
 
+        The step ends with `step()`, or else when a parameter comes again.
         `group` and `i` say where the parameter is, which the optimizer knows by itself.
         """
         self._step_some([p])
@@ -286,13 +385,20 @@ class RuleOptimizer(MonitorMetrics):
     @_disable_dynamo
     def _step_some(self, params: Sequence[Tensor]) -> None:
         """Takes a time that does not grow with the other parameters, unless something has changed."""
+        if is_traced():
+            raise RuntimeError(
+                "Parameters cannot step one at a time under FakeTensorMode or make_fx. Use step()."
+            )
         check_steps_alone(self, params)
         with self._lock:
+            if not self._early.params.isdisjoint(map(id, params)):
+                self._end_step()
             indices, places = zip(*map(self._place, params), strict=True)
             used, batch = range(min(indices), max(indices) + 1), self._batch
             settings = {index: self._settings[index].read(self.param_groups[index]) for index in used}
             if (
                 self._capturable
+                or not self._early.values
                 or [own.traits for own in settings.values()] != batch.traits[used.start : used.stop]
                 or not batch.holds(params, indices, places)
             ):
@@ -304,22 +410,29 @@ class RuleOptimizer(MonitorMetrics):
             self._run(
                 *self._planner.prepare_some(self._batch, grads, self.state), settings, is_whole_step=False
             )
+            self._early.params.update(id(self._batch.params[place]) for place in grads)
+            self._early.values |= {index: settings[index].values for index in set(indices)}
+            self._has_ended_itself = False
 
-    def step_in_backward(self, accumulation_steps: int = 1) -> None:
+    def step_in_backward(self, accumulation_steps: int = 1, *, enabled: bool = True) -> None:
         """From now on, updates each parameter as soon as its gradient is complete, and frees that gradient.
 
         The loop stays as it is. Of the `accumulation_steps` backward passes of a step, the last updates.
+        `enabled=False` goes back to the plain step.
         """
-        hooks = BackwardHooks(self, whole(1)("accumulation_steps", accumulation_steps))
+        count = whole(1)("accumulation_steps", accumulation_steps)
+        hooks = BackwardHooks(self, count) if parse_flag("enabled", enabled) else None
         if self._backward:
             self._backward.remove()
         self._backward = hooks
-        hooks.begin_step(self)
+        if hooks:
+            hooks.attach(self)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        if self._backward:
-            self._backward.begin_step(self)
+        take_over(self)
+        if self._backward and self._backward.on_zero_grad(self):
+            self._end_step()
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -342,43 +455,44 @@ class RuleOptimizer(MonitorMetrics):
 
     def init_state(self) -> None:
         """Creates every trainable parameter's state now, rather than at its first gradient."""
+        self._create_state([param for param in self._params() if param.requires_grad])
+
+    def _create_state(self, params: Iterable[Tensor]) -> None:
+        traits = list(map(self._traits, self.param_groups))
         layouts = {
-            param: self._layout(param, group)
-            for group in self.param_groups
-            for param in group["params"]
-            if param.requires_grad and not self.state.get(param)
+            param: Layout(self._rule, traits[self._place(param)[0]], param)
+            for param in params
+            if "step" not in self.state.get(param, ())
         }
-        self.state.update({param: state.rebuilt({}, layout) for param, layout in layouts.items()})
+        for param, layout in layouts.items():
+            state.repair(self.state[param], layout, sharding.local(param), self._clock)
+            if not is_traced():
+                named.add_names(self.state[param], layout, self._clock)
 
     def _plain(self, group: Group) -> Group:
         """A copy in which options and running values are numbers, which no later step changes."""
         kinds = {name: type(self._running.get(name, 0.0)) for name in group.keys() & self._parsers().keys()}
         return group | {name: without_tensors(group[name], kind) for name, kind in kinds.items()}
 
-    def _layout(self, param: Tensor, group: Group) -> Layout:
-        return Layout(
-            self._rule, Settings(self._parsers(), self._switches, self._running).read(group).traits, param
-        )
+    def _traits(self, group: Group) -> Traits:
+        return Settings(self._parsers(), self._switches, self._running).read(group).traits
 
-    def _state_bytes(self, shape: Sequence[int], dtype: torch.dtype, group: Group) -> int:
-        return self._layout(torch.empty(tuple(shape), dtype=dtype, device="meta"), group).state_bytes()
+    def _layout(self, param: Tensor, group: Group) -> Layout:
+        return Layout(self._rule, self._traits(group), param)
 
     def _decoded_state(self, param: Tensor) -> state.StateDict:
         """A copy of a parameter's state with `step` and plain floats, whatever format it is kept in."""
-        if not (own := self.state.get(param)):
+        if "step" not in (own := self.state.get(param, {})):
             return {}
         layout = self._layout(param, self.param_groups[self._place(param)[0]])
-        return {"step": int(own["step"]), **state.decoded(own, layout, precision(dtype_name(param.dtype)))}
+        return {"step": int(own["step"]), **state.decoded(own, layout, layout.precision)}
 
     def state_dict(self) -> dict[str, Any]:
+        if self._early.params and self._early.params >= {id(p) for p in self._params() if p.requires_grad}:
+            self._end_step()
         if self._is_torn:
-            warnings.warn(
-                "A step was interrupted, so some weights and state have taken it and others have not. "
-                "Prefer an earlier checkpoint to this one.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        elif self._is_under_way:
+            warnings.warn(_TORN, RuntimeWarning, stacklevel=2)
+        elif self._early.params:
             warnings.warn(
                 "Parameters have stepped one by one, and step() has not ended that step, so others may "
                 "not have. Take the checkpoint after step().",
@@ -397,32 +511,4 @@ class RuleOptimizer(MonitorMetrics):
         return export(self, decay_scaling)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # torch's loader would cast all state to the weights' dtype. The last pre-hook takes the state
-        # out and the first post-hook installs it, so that users' hooks see what they expect.
-        states: dict[Tensor, state.StateDict] = {}
-
-        old_groups = self.param_groups
-
-        def take_state_out(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, restored = checkpoint.restore(self, saved)
-            states.update(restored)
-            return {"state": {}, "param_groups": groups}
-
-        def install(_: torch.optim.Optimizer) -> None:
-            self.state.update(states)
-            checkpoint.refill_tensors(
-                old_groups, self.param_groups, self._parsers().keys() - self._running.keys()
-            )
-            if self._capturable and self._capturable.used_by_graphs:
-                warnings.warn(
-                    "A CUDA graph that was captured before load_state_dict() still uses the old state. Take "
-                    "an ordinary step, and capture it again.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-
-        with (
-            self.register_load_state_dict_pre_hook(take_state_out),
-            self.register_load_state_dict_post_hook(install, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
+        checkpoint.load(self, state_dict, super().load_state_dict)

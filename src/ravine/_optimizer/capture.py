@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ravine._backends.devices import is_capturing, widest_float
 from ravine._engine.checks import check_not_capturing
+from ravine._engine.counts import Clock
 from ravine._optimizer.settings import Group, tensors_in
 
 
@@ -18,8 +19,12 @@ class Capturable:
         self._tensors: dict[tuple[int, str], Tensor] = {}
         self.used_by_graphs: list[Any] = []  # A replay would write to this memory even if it were freed.
 
-    def move_to_device(self, groups: Sequence[Group], device: torch.device) -> None:
+    def move_to_device(self, groups: Sequence[Group], clock: Clock, device: torch.device) -> None:
         """Always into the same tensors, which torch's schedulers then fill in place."""
+        if not isinstance(clock.steps, Tensor):
+            check_not_capturing(device)
+            with torch.inference_mode(False):
+                clock.steps = torch.full((), clock.steps, dtype=torch.int64, device=device)
         for index, group in enumerate(groups):
             for name in self._names:
                 if not isinstance(value := group[name], Tensor):

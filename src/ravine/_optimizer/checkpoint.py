@@ -1,14 +1,21 @@
-"""Checks a saved state dict against a live optimizer, and brings it into that one's formats."""
+"""Gives a state dict its saved form, and brings a saved one into a live optimizer's formats."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from ravine._engine import state
+from ravine._engine import named, state
+from ravine._engine.counts import checked
 from ravine._engine.state import StateDict
+from ravine._optimizer import added, validation
+from ravine._optimizer.options import whole
 from ravine._optimizer.peers.importing import Foreign
 from ravine._optimizer.settings import Group, parsed, tensors_in
 
@@ -21,12 +28,27 @@ FORMAT_VERSION = 1
 _KEPT_FROM_LIVE = ("state_format", "backend")
 
 
+class Restored(NamedTuple):
+    groups: list[Group]
+    states: dict[Tensor, StateDict]
+    steps: int
+
+
+def most_steps(states: Iterable[Mapping[str, Any]]) -> int:
+    return max((checked(own.get("step", 0)) for own in states if isinstance(own, Mapping)), default=0)
+
+
 def in_saved_form(optimizer: Any, saved: dict[str, Any]) -> None:
     """Counts and options become plain numbers, also where a step keeps them in tensors."""
     for key, own in saved["state"].items():
-        if "step" in own:
-            saved["state"][key] = {**own, "step": int(own["step"])}
-    saved["param_groups"] = [optimizer._plain(group) for group in saved["param_groups"]]
+        if isinstance(own, dict) and "step" in own:
+            saved["state"][key] = named.stored(own) | {"step": int(own["step"])}
+    usual = most_steps(saved["state"].values())
+    steps = {added.STEPS: int(optimizer._clock.steps) or usual}
+    saved["param_groups"] = [
+        added.packed(optimizer._plain(group) | steps, {**optimizer._added, added.STEPS: usual})
+        for group in saved["param_groups"]
+    ]
 
 
 def refill_tensors(old_groups: Sequence[Group], groups: Sequence[Group], names: Iterable[str]) -> None:
@@ -38,9 +60,8 @@ def refill_tensors(old_groups: Sequence[Group], groups: Sequence[Group], names: 
             return tuple(map(refilled, old, new))
         if not (isinstance(old, Tensor) and type(new) is float and old.is_floating_point()):
             return new
-        tensor = (
-            old if filled.setdefault(old, new) == new else old.clone()
-        )  # Groups shared it, and now differ.
+        # Groups that shared a tensor may now differ.
+        tensor = old if filled.setdefault(old, new) == new else old.clone()
         tensor.detach().fill_(new)
         return tensor
 
@@ -64,21 +85,14 @@ def _check_rule(optimizer: RuleOptimizer, saved_groups: list[Group]) -> None:
             )
 
 
-def _check_sizes(optimizer: RuleOptimizer, saved_groups: list[Group]) -> None:
-    saved, live = (
-        [len(group["params"]) for group in groups] for groups in (saved_groups, optimizer.param_groups)
+def _copied(value: Any, device: torch.device) -> Any:
+    return tree_map(
+        lambda x: x.detach().to(device, copy=True) if isinstance(x, Tensor) else deepcopy(x), value
     )
-    if saved != live:
-        raise ValueError(
-            f"The checkpoint's groups hold {saved} parameters, but this optimizer's hold {live}. "
-            "Build the optimizer with the same groups as the run that saved it."
-        )
 
 
-def restore(
-    optimizer: RuleOptimizer, saved: Mapping[str, Any]
-) -> tuple[list[Group], dict[Tensor, StateDict]]:
-    """The groups and the state to install. Changes nothing, and shares no memory with `saved`."""
+def restore(optimizer: RuleOptimizer, saved: Mapping[str, Any]) -> Restored:
+    """Changes nothing, and shares no memory with `saved`."""
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(
             f"An optimizer's state dict has the keys 'state' and 'param_groups', not {list(saved)[:8]}. "
@@ -89,25 +103,66 @@ def restore(
         _check_rule(optimizer, saved_groups)
     else:
         foreign = Foreign(optimizer, saved)
-    _check_sizes(optimizer, saved_groups)
+    validation.check_parameters(saved, optimizer.param_groups)
     if foreign:
         saved_groups = [group | {RULE_KEY: optimizer._name} for group in foreign.groups()]
-    groups, states = [], {}
-    for saved_group, live in zip(saved_groups, optimizer.param_groups, strict=True):
+    groups, states, steps, has_nan = [], {}, 0, False
+    for packed, live in zip(saved_groups, optimizer.param_groups, strict=True):
+        saved_group = added.unpacked(packed, {**optimizer._added, added.STEPS: 0})
+        steps = max(steps, whole(0)(added.STEPS, saved_group.pop(added.STEPS)))
         lacking = {name: live[name] for name in optimizer._parsers() if name not in saved_group}
         kept = {name: live[name] for name in _KEPT_FROM_LIVE}
         group = parsed({**saved_group, **lacking, **kept, VERSION_KEY: FORMAT_VERSION}, optimizer._parsers())
         optimizer._check_group(group)
         groups.append(group)
+        saved_format = saved_group.get("state_format")
         for key, param in zip(saved_group["params"], live["params"], strict=True):
-            if saved_state := foreign.state(key, param, group) if foreign else saved["state"].get(key):
-                layout = optimizer._layout(param, group)
-                if (saved_format := saved_group.get("state_format")) not in (None, group["state_format"]):
-                    state.check_not_a_template(saved_state, layout, saved_format)
-                if (absent := state.missing(saved_state, layout)) and saved_state.get("step"):
-                    raise ValueError(
-                        f"The checkpoint has {list(saved_state)} for a parameter of shape {layout.shape}, "
-                        f"which needs {absent} too. Use the checkpoint of this model, as it was saved."
-                    )
-                states[param] = state.rebuilt(saved_state, layout)
-    return groups, states
+            if own := foreign.state(key, param, group) if foreign else saved["state"].get(key):
+                own, layout = named.stored(own), optimizer._layout(param, group)
+                validation.check_keys(
+                    own, layout, None if saved_format == group["state_format"] else saved_format
+                )
+                has_nan |= validation.check_values(own, layout)
+                others = {} if foreign else _copied(state.others(own, layout), layout.device)
+                states[param] = state.rebuilt(own, layout) | others
+                named.add_names(states[param], layout, optimizer._clock)
+    if has_nan:
+        warnings.warn(
+            "The checkpoint's state holds NaN, so the weights that it belongs to will not recover. Resume "
+            "from an earlier checkpoint.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return Restored(groups, states, steps or most_steps(states.values()))
+
+
+def load(
+    optimizer: RuleOptimizer, saved: dict[str, Any], torchs_loader: Callable[[dict[str, Any]], None]
+) -> None:
+    """torch's loader would cast all state to the weights' dtype. The last pre-hook takes the state out and
+    the first post-hook installs it, so that users' hooks see what they expect."""
+    old_groups, restored = optimizer.param_groups, []
+
+    def take_state_out(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+        restored.append(restore(optimizer, saved))
+        return {"state": {}, "param_groups": restored[0].groups}
+
+    def install(_: object) -> None:
+        optimizer.state.update(restored[0].states)
+        if restored[0].steps:  # Loading a fresh optimizer's state is a reset, after which the noise goes on.
+            optimizer._clock.steps = restored[0].steps
+        names = optimizer._parsers().keys() - optimizer._running.keys()
+        refill_tensors(old_groups, optimizer.param_groups, names)
+        if optimizer._capturable and optimizer._capturable.used_by_graphs:
+            warnings.warn(
+                "A CUDA graph that was captured before load_state_dict() still uses the old state. Take "
+                "an ordinary step, and capture it again.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(take_state_out),
+        optimizer.register_load_state_dict_post_hook(install, prepend=True),
+    ):
+        torchs_loader(saved)

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ravine._engine.named import stored
+
 Metrics = dict[str, Any]
 
 _MOMENTS = ("exp_avg", "momentum_buffer")
@@ -44,7 +46,8 @@ class MonitorMetrics(torch.optim.Optimizer):
         copy.grad_dtype = None
         copy.grad = param.grad
         state = {
-            key: each.clone() if isinstance(each, Tensor) else each for key, each in self.state[param].items()
+            key: each.clone() if isinstance(each, Tensor) else each
+            for key, each in stored(self.state[param]).items()
         }
         twin = object.__new__(type(self))
         twin.__setstate__(
@@ -64,7 +67,7 @@ class MonitorMetrics(torch.optim.Optimizer):
 
         No old weights are kept, so the update is an estimate, as in Composer's own optimizers.
         """
-        if param.grad is None or not self.state.get(param):
+        if param.grad is None or "step" not in self.state.get(param, ()):
             return optimizer_metrics
         group, state = self.param_groups[self._place(param)[0]], self._decoded_state(param)
         tensors = {"param": param, "grad": param.grad, "update": self._next_update(param, group)}

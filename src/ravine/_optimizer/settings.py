@@ -2,9 +2,9 @@
 
 import difflib
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import is_, itemgetter
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
@@ -13,7 +13,6 @@ from ravine._backends.select import BACKENDS
 from ravine._engine.host import leaves_of
 from ravine._engine.trace import Traits, Varying
 from ravine._formats.roles import STATE_FORMATS, WEIGHT_ROUNDINGS
-from ravine._optimizer.added import ADDED_KEY, AddedOptions
 from ravine._optimizer.options import (
     FINITE,
     NON_NEGATIVE,
@@ -38,7 +37,6 @@ COMMON_OPTIONS: dict[str, Parser] = {
     "decay_base_lr": NON_NEGATIVE,
     "max_grad_norm": optional(Range(0, ends="(]")),
     "backend": one_of(*BACKENDS),
-    ADDED_KEY: AddedOptions(),
 }
 # Arguments of the peers' signatures that are checked and then dropped: `backend` does their job.
 IMPLEMENTATION_OPTIONS: dict[str, Parser] = {
@@ -51,6 +49,7 @@ IMPLEMENTATION_OPTIONS: dict[str, Parser] = {
 }
 # They may lie on the parameters' device, where a step reads them without waiting, as may running values.
 _DEVICE_OPTIONS = ("lr", "betas")
+_NEVER_NEGATIVE = ("d", "d_max", "d_denom", "weight_sum")
 _IMMUTABLE = frozenset((float, int, bool, str, type(None)))
 
 
@@ -69,14 +68,11 @@ def parsed(group: Mapping[str, Any], parsers: Mapping[str, Parser]) -> Group:
     """A copy with plain, checked values. Keys that others have added stay as they are."""
     for name in group.keys() & IMPLEMENTATION_OPTIONS.keys():
         IMPLEMENTATION_OPTIONS[name](name, group[name])
-    result = {
+    return {
         name: parsers[name](name, value) if name in parsers else value
         for name, value in group.items()
         if name not in IMPLEMENTATION_OPTIONS
     }
-    if ADDED_KEY in result:
-        cast(AddedOptions, parsers[ADDED_KEY]).pack(result)
-    return result
 
 
 def with_own_tensors(group: Group, given: Mapping[str, Any]) -> Group:
@@ -95,9 +91,26 @@ def warn_of_misspelt_keys(group: Mapping[str, Any], parsers: Mapping[str, Parser
             warnings.warn(f"The group key {key!r} has no effect. Did you mean {nearest[0]!r}?", stacklevel=4)
 
 
+def check_shared(groups: Sequence[Group], names: Iterable[str], remedy: str) -> None:
+    for name in names:
+        for group in groups[1:]:
+            pair = groups[0][name], group[name]
+            if pair[0] is not pair[1] and not any(map(tensors_in, pair)) and pair[0] != pair[1]:
+                raise ValueError(
+                    f"{name} steers the whole optimizer, but is {pair[0]} and {pair[1]}. {remedy}"
+                )
+
+
+def _running_number(name: str, value: Any) -> float:
+    """A run that has diverged may hold NaN."""
+    if (number := float(value)) < 0 and name in _NEVER_NEGATIVE:
+        raise ValueError(f"{name} is {number}, which no step can give. Leave it as the optimizer set it.")
+    return number
+
+
 def running_parsers(start: Mapping[str, Any]) -> dict[str, Parser]:
-    """For the values that a rule keeps in its groups. A run that has diverged may hold NaN there."""
-    by_type: dict[type, Parser] = {bool: parse_flag, int: whole(0), float: lambda name, value: float(value)}
+    """For the values that a rule keeps in its groups."""
+    by_type: dict[type, Parser] = {bool: parse_flag, int: whole(0), float: _running_number}
     return {name: by_type[type(value)] for name, value in start.items()}
 
 
@@ -123,7 +136,7 @@ class Settings:
     ) -> None:
         # A schedule may end a rounding error below zero.
         self._parsers: dict[str, Parser] = {**parsers, "lr": FINITE}
-        self._switches, self._added = switches, cast(AddedOptions, parsers[ADDED_KEY])
+        self._switches = switches
         self._may_stay, self._capturable = {*_DEVICE_OPTIONS, *running}, capturable
         self._pick = itemgetter(*parsers)
         self._seen: list[Any] = [self] * len(parsers)  # itself where a value is to be read again
@@ -148,8 +161,6 @@ class Settings:
         return items if is_pair else items[0]
 
     def read(self, group: Group) -> "Settings":
-        if self._added.names:
-            self._added.pack(group)
         found = self._pick(group)
         if all(map(is_, found, self._seen)):
             return self
@@ -163,8 +174,6 @@ class Settings:
                     changed[name] = unread
                     continue
             changed[name] = self._parsers[name](name, value)
-        if ADDED_KEY in changed:
-            changed |= self._added.unpacked(changed.pop(ADDED_KEY))
         self.values, self._seen = self.values | changed, seen
         self.leaves |= leaves_of("option", changed)
         own_traits = self._own_traits | {name: _trait(value) for name, value in changed.items()}

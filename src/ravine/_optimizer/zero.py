@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ravine._engine.collectives import together
+from ravine._engine.agreement import Agreement
 from ravine._engine.wrappers import Zero as Zero
 from ravine._optimizer.checkpoint import RULE_KEY
 
@@ -28,9 +28,10 @@ def own_groups(optimizer: RuleOptimizer, params: Any) -> Iterator[Any]:
         """Its loader writes straight into the state, past `load_state_dict` and its checks."""
         if others := {group.get(RULE_KEY, name) for group in saved["param_groups"]} - {name}:
             raise ValueError(f"This checkpoint was saved by {others.pop()}. Build that in place of {name}.")
+        optimizer._clock.steps = 0  # The next step takes it from the state.
 
     zero.owner.register_load_state_dict_pre_hook(check_rule)
     optimizer._zero = zero
     optimizer._forget_plans()
-    with together(zero.groups):
+    with Agreement(zero.groups).together():
         yield zero.without_defaults(params)

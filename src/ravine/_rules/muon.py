@@ -24,6 +24,7 @@ from ravine._optimizer.options import (
     several,
     whole,
 )
+from ravine._optimizer.settings import Group
 from ravine._rules.adam import adam_direction
 from ravine._rules.muon_groups import muon_groups
 from ravine._rules.shared import cautious
@@ -105,15 +106,14 @@ class Muon(RuleOptimizer):
         params = muon_groups(params) if isinstance(params, nn.Module) else params
         super().__init__(locals() | {"use_muon": True})
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        lr = param_group.get("adamw_lr", self.defaults["adamw_lr"])
-        if lr is None:
-            return super().add_param_group(param_group)
-        if not parse_flag("use_muon", param_group.get("use_muon", True)):
-            return super().add_param_group({"lr": lr} | param_group)
-        super().add_param_group(param_group)
-        if any(param.ndim < 2 for param in self.param_groups[-1]["params"]):
-            self.param_groups.pop()
+    def _defaults_for(self, written: Group) -> Group:
+        lr = written.get("adamw_lr", self.defaults["adamw_lr"])
+        is_adamw = lr is not None and not parse_flag("use_muon", written.get("use_muon", True))
+        return self.defaults | {"lr": lr} if is_adamw else self.defaults
+
+    def _check_parameters(self, group: Group) -> None:
+        super()._check_parameters(group)
+        if group["adamw_lr"] is not None and group["use_muon"] and any(p.ndim < 2 for p in group["params"]):
             raise ValueError(
                 "adamw_lr needs the vectors in a group with use_muon=False. Pass the module instead."
             )

@@ -13,6 +13,7 @@ from ravine._advice.doctor.recorder import Recorder
 from ravine._advice.doctor.report import Report, curves_of
 from ravine._advice.doctor.settings import read_settings
 from ravine._advice.doctor.trends import Trends
+from ravine._engine.named import stored
 from ravine._engine.sharding import is_sharded, local
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ class Doctor:
         return [
             probe.layer.name
             for probe in self._recorder.sampler.probes
-            if not all(map(_is_finite, (probe.param, *states.get(probe.param, {}).values())))
+            if not all(map(_is_finite, (probe.param, *stored(states.get(probe.param, {})).values())))
         ]
 
     @staticmethod

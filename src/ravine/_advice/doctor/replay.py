@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ravine._advice.doctor.history import Replayed
 from ravine._advice.doctor.sampling import Probe
-from ravine._engine import state
+from ravine._engine import named, state
 from ravine._engine.sharding import is_sharded
 from ravine._optimizer.base import RuleOptimizer
 
@@ -38,9 +38,9 @@ class Replay:
         self._tolerance = (
             BF16_TOLERANCE if any(stage.transforms for stage in layout.program.stages) else TOLERANCE
         )
-        own = optimizer.state[param]
-        arrays = {name: self._part(value) for name, value in own.items() if name != "step"}
-        decoded = state.decoded(arrays, layout, "float64" if param.dtype == torch.float64 else "float32")
+        own = named.stored(optimizer.state[param])
+        arrays = {name: self._part(own[name]) for name in own.keys() - {"step", *state.others(own, layout)}}
+        decoded = state.decoded(arrays, layout, layout.precision)
         self._state = {"step": int(own["step"])} | {name: _wide(value) for name, value in decoded.items()}
         self._before = _wide(self._part(param))
         self._grad = _wide(self._part(param.grad)) * _clip_factor(optimizer)
@@ -124,7 +124,8 @@ class Replayer:
             for probe in probes
             if probe.param.grad is not None
             and not probe.param.grad.is_sparse
-            and optimizer.state.get(probe.param)
+            and not probe.param.is_complex()
+            and "step" in optimizer.state.get(probe.param, ())
         ]
         # Matrices come first: they hold most weights, and only they have narrow state.
         stepping.sort(key=lambda probe: not probe.layer.is_matrix)

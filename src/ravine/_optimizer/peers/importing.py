@@ -31,9 +31,8 @@ class Foreign:
         every_state = [own for states in self._states for own in states]
         self._peer = recognise(optimizer._name, self._groups, every_state, tags)
         for group, states in zip(self._groups, self._states, strict=True):
-            for (
-                own
-            ) in states:  # Where a peer does not count, all that matters is that the first step is past.
+            # Where a peer does not count, all that matters is that the first step is past.
+            for own in states:
                 own.setdefault("step", group.get("step", 1))
 
     def groups(self) -> list[Group]:
