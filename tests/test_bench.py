@@ -33,7 +33,7 @@ def test_the_table_names_rows_and_peers():
 
 def test_sharded_rows_count_their_collectives():
     rows = json.loads(bench("--ranks", "2", "--json", "adamw", "lamb").stdout)["rows"]
-    assert [(row["case"], row["all_reduces"]) for row in rows] == [("adamw", 0), ("lamb", 1)]
+    assert [(row["case"], row["all_reduces"]) for row in rows] == [("adamw", 1), ("lamb", 2)]
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from sharded_model import (
     train,
     whole_state,
 )
-from table import RULES, assert_equal, params_of, weights
+from table import RULES, assert_equal, params_of
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -183,7 +183,7 @@ def _between_releases(folder):
 
 
 def test_an_added_option_is_read_by_name_and_survives_flattened_checkpoints(tmp_path):
-    model, options = nn.ParameterList(weights([(4, 4)])), StateDictOptions(flatten_optimizer_state_dict=True)
+    model, options = nn.ParameterList([torch.ones(4, 4)]), StateDictOptions(flatten_optimizer_state_dict=True)
 
     def through_files(source, target):
         dcp.save(get_optimizer_state_dict(model, source, options=options), checkpoint_id=tmp_path)

@@ -88,6 +88,20 @@ def test_temporaries_are_no_larger_than_a_chunk(rule, monkeypatch):
     assert largest == (256 * 128 if rule.cls is ravine.Muon else 1 << 13)
 
 
+def test_an_operation_that_the_device_lacks_fails_before_any_write(monkeypatch):
+    def lacking(*args, **kwargs):
+        raise NotImplementedError("This device cannot subtract.")
+
+    eager._try_out.cache_clear()
+    for name in ("sub", "sub_scaled"):  # Only LAMB's last stage does.
+        monkeypatch.setitem(eager.OPERATIONS, name, lacking)
+    optimizer = ravine.Lamb(on(LIKE_MPS))
+    with pytest.raises(NotImplementedError):
+        train(optimizer, 1)
+    assert not optimizer.state
+    assert_equal(params_of(optimizer), weights())
+
+
 def test_shared_memory_is_told_from_handles_that_lie_close():
     buffer = torch.zeros(1000).to(LIKE_MPS)
     train(ravine.Lion([torch.nn.Parameter(buffer[:500]), torch.nn.Parameter(buffer[500:])]), 1)

@@ -5,13 +5,19 @@ from collections.abc import Iterator
 from types import FrameType
 
 
-def frames_in(module: str) -> Iterator[FrameType]:
-    """The callers that belong to this module or package, innermost first."""
-    frame: FrameType | None = sys._getframe(1) if module in sys.modules else None
+def frames() -> Iterator[FrameType]:
+    """Innermost first."""
+    frame: FrameType | None = sys._getframe(1)
     while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def frames_in(module: str) -> Iterator[FrameType]:
+    """The callers that belong to this module or package."""
+    for frame in frames() if module in sys.modules else ():
         if f"{frame.f_globals.get('__name__')}.".startswith(f"{module}."):
             yield frame
-        frame = frame.f_back
 
 
 def caller(module: str, function: str) -> FrameType | None:

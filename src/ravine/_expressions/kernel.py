@@ -20,6 +20,14 @@ class Operand(NamedTuple):
     access: Access
     span: int = 1  # the block size, for an array that holds one scale a block
 
+    def entries(self, grid: "Grid") -> int:
+        return {
+            Access.EACH: grid.size // (2 if self.dtype == "uint4" else self.span),
+            Access.ROW: grid.matrices * grid.rows,
+            Access.COLUMN: grid.matrices * grid.columns,
+            Access.TENSOR: 1,
+        }[self.access]
+
 
 class Instruction(NamedTuple):
     """`args` are earlier instructions' numbers.

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ravine._engine.callers import frames_in
+from ravine._engine.callers import frames
 
+_CLIPPING = ("clip_grad_norm_", "clip_grad_value_")  # torch's, and those of accelerate and others
 _ONLY_MEASURES = 1e6  # Trainers pass so large a limit to get the norm for their logs.
 _grad: Any = Tensor.grad
 
@@ -18,7 +19,7 @@ class _Freed(nn.Parameter):
 
     @property
     def grad(self) -> Any:
-        for frame in frames_in("torch.nn.utils.clip_grad"):
+        for frame in (each for each in frames() if each.f_code.co_name in _CLIPPING):
             if (
                 float(frame.f_locals.get("max_norm", frame.f_locals.get("clip_value", "inf")))
                 < _ONLY_MEASURES

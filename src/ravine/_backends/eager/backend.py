@@ -1,5 +1,6 @@
 """Interprets a kernel. On a CPU, temporaries are used again and again, so that they stay in cache."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ from ravine._backends.devices import Uploads
 from ravine._backends.eager.chunks import Chunk, Cutter, Limits
 from ravine._backends.eager.operations import LARGEST_SERIAL_SUM, OPERATIONS, WRITERS, on_device, summed
 from ravine._backends.eager.schedule import instructions, operations
-from ravine._backends.interface import Active, Array, Launch, Scalar
+from ravine._backends.interface import Active, Array, Launch, Scalar, Tensors
 from ravine._expressions.expr import Kind
 from ravine._expressions.kernel import Grid, Instruction, Kernel
 
@@ -113,10 +114,23 @@ class _EagerLaunch:
         chunk.write(array, operand, value)
 
 
+@functools.cache
+def _try_out(kernel: Kernel, device: torch.device) -> None:
+    """A device that lacks an operation says so here, on scratch tensors, and not in the middle of a step."""
+    grid, arrays = Grid(1, 1, kernel.block), []
+    for operand in kernel.operands:
+        dtype = getattr(torch, "uint8" if operand.dtype == "uint4" else operand.dtype)
+        tensor = torch.ones(operand.entries(grid), dtype=dtype, device=device)
+        arrays.append(Tensors([tensor], np.zeros(1, np.int64)))
+    _EagerLaunch(kernel, [grid], device)(arrays, [1.0] * len(kernel.scalars), Active.of([0]))
+
+
 class EagerBackend:
     name = "eager"
 
     def bind(self, kernel: Kernel, grids: Sequence[Grid], device: torch.device) -> Launch:
+        if device.type != "cpu":
+            _try_out(kernel, device)
         return _EagerLaunch(kernel, grids, device)
 
 

@@ -10,7 +10,7 @@ from ravine._backends.devices import denormals_kept, upload
 from ravine._backends.eager.backend import EAGER
 from ravine._backends.interface import Active, Backend, BackendUnavailableError, Tensors
 from ravine._backends.triton.source import VECTOR, has_rows
-from ravine._expressions.kernel import Access, Grid, Kernel, Operand
+from ravine._expressions.kernel import Access, Grid, Kernel
 
 _CPU = torch.device("cpu")
 _MARGIN = 32  # entries around each tensor, which must not change
@@ -38,15 +38,6 @@ def _grids(kernel: Kernel, widths: Sequence[int], patch: int) -> list[Grid]:
     return grids
 
 
-def _entries(operand: Operand, grid: Grid) -> int:
-    return {
-        Access.EACH: grid.size // (2 if operand.dtype == "uint4" else operand.span),
-        Access.ROW: grid.matrices * grid.rows,
-        Access.COLUMN: grid.matrices * grid.columns,
-        Access.TENSOR: 1,
-    }[operand.access]
-
-
 def _under_a_root(kernel: Kernel) -> set[int]:
     """These operands stay positive: processors differ in the bits of a NaN, and so in its code."""
     needed: set[int] = set()
@@ -71,7 +62,7 @@ class Trial:
             spans, end = [], 0
             for member, grid in enumerate(self._grids):
                 start = (end // _MARGIN + 2) * _MARGIN + (0, 3 * (index == kernel.gradient), 1)[member % 3]
-                spans.append(slice(start, end := start + _entries(operand, grid)))
+                spans.append(slice(start, end := start + operand.entries(grid)))
             if "int" in operand.dtype:
                 top = 128 if operand.dtype == "int8" and index in positive else 256
                 dtype = torch.int8 if operand.dtype == "int8" else torch.uint8
