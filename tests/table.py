@@ -70,6 +70,10 @@ def weights(shapes=SHAPES, dtype=torch.float32, seed=0):
     return [torch.nn.Parameter((0.1 * torch.randn(s, generator=generator)).to(dtype)) for s in shapes]
 
 
+def on(device, shapes=SHAPES, dtype=torch.float32):
+    return [torch.nn.Parameter(weight.detach().to(device)) for weight in weights(shapes, dtype)]
+
+
 def gradient(shape, step, index=0):
     """A fixed direction plus noise, so that the rules that estimate a distance have one to find."""
     drift, noise = (

@@ -8,10 +8,10 @@ from guards import assert_same, guarded_run
 from replays import assert_replays_equal_steps
 from table import (
     RULES,
-    SHAPES,
     STORAGES,
     assert_equal,
     assert_follows,
+    on,
     params_of,
     through_a_file,
     train,
@@ -19,10 +19,6 @@ from table import (
 )
 
 from gpu_check.jobs import Job
-
-
-def on(device, shapes=SHAPES, dtype=torch.float32):
-    return [torch.nn.Parameter(weight.detach().to(device)) for weight in weights(shapes, dtype)]
 
 
 def kernels_equal_the_cpu(device, name, storage):

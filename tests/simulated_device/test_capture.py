@@ -6,8 +6,7 @@ from graphs import Graph
 from marks import each_pairing, each_rule
 from replays import assert_replays_equal_steps
 from simulation import LIKE_CUDA
-from table import assert_equal, assert_follows, params_of, train, weights
-from test_steps import on
+from table import assert_equal, assert_follows, on, params_of, train, weights
 
 import ravine
 

@@ -6,10 +6,10 @@ from marks import each_rule, each_storage
 from simulation import LIKE_CUDA, LIKE_MPS, events
 from table import (
     RULES,
-    SHAPES,
     STORAGES,
     assert_equal,
     assert_follows,
+    on,
     params_of,
     through_a_file,
     train,
@@ -19,10 +19,6 @@ from table import (
 import ravine
 from ravine._backends.eager import backend as eager
 from ravine._backends.eager.chunks import Limits
-
-
-def on(device, shapes=SHAPES, dtype=torch.float32):
-    return [torch.nn.Parameter(weight.detach().to(device)) for weight in weights(shapes, dtype)]
 
 
 def events_of_a_step(optimizer):
