@@ -18,10 +18,10 @@ from torch.utils.hooks import RemovableHandle
 from ravine._backends.devices import current_stream
 from ravine._engine import sharding
 from ravine._optimizer.clipping import ClippingWatch
-from ravine._optimizer.settings import Group, Settings, tensors_in
+from ravine._optimizer.settings import Group, Settings, params_of, tensors_in
 
 if TYPE_CHECKING:
-    from ravine._optimizer.base import RuleOptimizer
+    from ravine._optimizer.steps import SteppingOptimizer
 
 
 # Gradients wait until there are this many bytes of them, so that small ones share the cost of a launch.
@@ -31,7 +31,7 @@ _live: weakref.WeakSet[BackwardHooks] = weakref.WeakSet()
 _watching_all_steps: list[RemovableHandle] = []
 
 
-def check_steps_alone(optimizer: RuleOptimizer, params: Sequence[Tensor]) -> None:
+def check_steps_alone(optimizer: SteppingOptimizer, params: Sequence[Tensor]) -> None:
     """Refuses what needs every gradient before the first update."""
     if any(group["max_grad_norm"] is not None for group in optimizer.param_groups):
         raise ValueError(
@@ -59,13 +59,13 @@ class _Waiting:
     size: int = 0
 
 
-def take_over(optimizer: RuleOptimizer) -> None:
+def take_over(optimizer: SteppingOptimizer) -> None:
     """A parameter's gradient is for the optimizer that was last built or told to zero it."""
     if not _live and _watching_all_steps:
         _watching_all_steps.pop().remove()
     for hooks in list(_live):
         if hooks is not optimizer._backward:
-            hooks.release(optimizer._params())
+            hooks.release(params_of(optimizer))
 
 
 def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -77,9 +77,9 @@ class BackwardHooks:
     """In a loop that calls `zero_grad()`, only the passes between that and `step()` update. In a GAN, the
     gradients that the generator's loss gives the critic are then discarded, as in the plain loop."""
 
-    def __init__(self, optimizer: RuleOptimizer, accumulation_steps: int) -> None:
+    def __init__(self, optimizer: SteppingOptimizer, accumulation_steps: int) -> None:
         _check_one_process()
-        check_steps_alone(optimizer, optimizer._params())
+        check_steps_alone(optimizer, params_of(optimizer))
         self._optimizer = weakref.ref(optimizer)
         self._accumulation_steps = accumulation_steps
         self._handles: dict[Tensor, RemovableHandle] = {}
@@ -90,7 +90,7 @@ class BackwardHooks:
         self._is_armed, self._is_new, self._was_zeroed = True, True, False
         weakref.finalize(optimizer, self.remove)
 
-    def attach(self, optimizer: RuleOptimizer) -> None:
+    def attach(self, optimizer: SteppingOptimizer) -> None:
         """Starts counting backward passes anew, and hooks parameters that have become trainable."""
         _live.add(self)
         if not _watching_all_steps:
@@ -100,12 +100,12 @@ class BackwardHooks:
         self._arrivals.clear()
         self._waiting.clear()
         self._clipping.stop()
-        for param in optimizer._params():
+        for param in params_of(optimizer):
             if param.requires_grad and param not in self._handles:
                 self._handles[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
         take_over(optimizer)
 
-    def on_zero_grad(self, optimizer: RuleOptimizer) -> bool:
+    def on_zero_grad(self, optimizer: SteppingOptimizer) -> bool:
         """Gives whether it comes in the place of `step()`."""
         if is_early := bool(optimizer._early.params):
             warnings.warn(
@@ -123,7 +123,7 @@ class BackwardHooks:
         return is_early
 
     def on_step(
-        self, optimizer: RuleOptimizer, used: Mapping[int, Group], now: Mapping[int, Settings]
+        self, optimizer: SteppingOptimizer, used: Mapping[int, Group], now: Mapping[int, Settings]
     ) -> None:
         for index, values in used.items():
             for name, value in values.items() if values is not now[index].values else ():

@@ -1,128 +1,54 @@
-"""The base class: PyTorch's optimizer contract around the engine."""
+"""The base class: PyTorch's contract for groups, copies and checkpoints."""
 
-import functools
-import itertools
-import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from operator import is_
-from typing import Any, ClassVar, overload
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
-import numpy as np
-import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from ravine._engine import named, running, sharding, state, wrappers
-from ravine._engine.bucket import Gathered
-from ravine._engine.callers import caller
-from ravine._engine.checks import check_not_capturing, is_only_faked, is_traced
-from ravine._engine.counts import Clock, Count
+from ravine._engine import named, state
+from ravine._engine.counts import Clock
 from ravine._engine.layout import Layout
-from ravine._engine.plan import Batch, Plan, Totals
-from ravine._engine.planner import Planner
-from ravine._engine.trace import Options, Step, Traits
-from ravine._expressions.expr import Expr
 from ravine._optimizer import added, adoption, checkpoint, zero
-from ravine._optimizer.backward import BackwardHooks, check_steps_alone, take_over
+from ravine._optimizer.backward import take_over
 from ravine._optimizer.capture import Capturable
-from ravine._optimizer.interrupts import DeferredInterrupts
-from ravine._optimizer.metrics import MonitorMetrics
-from ravine._optimizer.observers import hooked_when_observed
-from ravine._optimizer.options import Parser, parse_flag, whole
+from ravine._optimizer.options import parse_flag
 from ravine._optimizer.peers.exporting import export
 from ravine._optimizer.settings import (
-    COMMON_OPTIONS,
     Group,
-    Settings,
     check_shared,
+    params_of,
     parsed,
-    running_parsers,
     warn_of_misspelt_keys,
     with_own_tensors,
     without_tensors,
 )
-
-_TORN = (
-    "A step was interrupted, so some weights and state have taken it and others have not. "
-    "Resume from an earlier checkpoint."
-)
+from ravine._optimizer.steps import TORN, SteppingOptimizer
 
 
-@dataclass
-class _EarlySteps:
-    """Of the parameters that have stepped one by one since the last whole step."""
-
-    params: set[int] = field(default_factory=set)  # their ids
-    values: dict[int, Group] = field(default_factory=dict)  # their groups' options then
-    totals: Totals = field(default_factory=dict)
-
-
-class RuleOptimizer(MonitorMetrics):
-    """A rule supplies a signature, `_options` and `_rule`; the other hooks are for those that need them."""
+class RuleOptimizer(SteppingOptimizer):
+    """What rules derive from. Each also supplies a signature, and the hooks of `SteppingOptimizer`."""
 
     _name: ClassVar[str]
-    _options: ClassVar[Mapping[str, Parser]] = {}
-    # Values that the rule keeps in its groups, as they start. `_advance` moves them on.
-    _running: ClassVar[Mapping[str, Any]] = {}
-    # Options that steer the whole optimizer, and so cannot differ between groups.
-    _shared: ClassVar[tuple[str, ...]] = ()
     # Arguments that only set other options' defaults, and so mean nothing in a group.
     _presets: ClassVar[tuple[str, ...]] = ()
     # Options that came after the rule's first release, each with the value that earlier releases behaved by.
     _added: ClassVar[Mapping[str, Any]] = {}
-    _zero: zero.Zero | None = None
-    _capturable: Capturable | None = None
-    profile_hook_step = staticmethod(hooked_when_observed)
-
-    @staticmethod
-    def _rule(x: Step, o: Options) -> Expr:
-        """Stores one parameter's new state, and returns its new weight."""
-        raise NotImplementedError
-
-    @staticmethod
-    def _switches(group: Group) -> dict[str, Any]:
-        """Facts about a group's numbers that the rule branches on. A change of one recompiles."""
-        return {}
 
     def _check_group(self, group: Group) -> None:
         """Refuses options that do not go together."""
 
-    @staticmethod
-    def _advance(o: Options, total: Callable[[str], Expr]) -> Mapping[str, Expr]:
-        """A group's next running values. `total` gives the sum of what the rule reported under a name."""
-        return {}
-
-    def _combine(self, settings: Mapping[int, Settings], totals: Totals) -> Mapping[int, Group]:
-        """The next running values of each of these groups."""
-        return {
-            index: running.advanced(self._advance, own.traits, own.leaves, totals)
-            for index, own in settings.items()
-        }
-
-    def _check_step(self, groups: Iterable[Group]) -> None:
-        """Refuses to step these groups."""
-
-    def _after_step(self) -> None:
-        """May look at the groups' new running values."""
-
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("ravine._rules."):  # A user's subclass shares its parent's checkpoints.
             cls._name = cls.__name__
-
-    @classmethod
-    @functools.cache
-    def _parsers(cls) -> dict[str, Parser]:
-        return {**COMMON_OPTIONS, **cls._options, **running_parsers(cls._running)}
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """Takes the `locals()` of a rule's constructor."""
         skipped = ("self", "params", "__class__", *self._presets)
         given = {k: v for k, v in arguments.items() if k not in skipped}
         defaults = with_own_tensors(parsed(given, self._parsers()), given) | self._marks()
-        self._backward: BackwardHooks | None = None
+        self._backward = None
         self._clock = Clock()
         self._forget_plans()
         self._set_capturable(given)
@@ -135,19 +61,6 @@ class RuleOptimizer(MonitorMetrics):
             checkpoint.RULE_KEY: self._name,
             checkpoint.VERSION_KEY: checkpoint.FORMAT_VERSION,
         }
-
-    def _forget_plans(self) -> None:
-        self._planner = Planner(self._rule, self._clock, self._zero)
-        self._settings: dict[int, Settings] = defaultdict(
-            functools.partial(
-                Settings, self._parsers(), self._switches, self._running, bool(self._capturable)
-            )
-        )
-        self._batch = Batch([], [], [], False)
-        self._lock = threading.Lock()  # Each GPU's backward hooks run on a thread of their own.
-        self._places: dict[int, tuple[int, int, int]] = {}
-        self._early = _EarlySteps()
-        self._is_torn = self._has_ended_itself = False
 
     def _set_capturable(self, options: Mapping[str, Any]) -> None:
         """It is no part of a checkpoint, and holds for the whole optimizer if any group asks for it."""
@@ -214,268 +127,14 @@ class RuleOptimizer(MonitorMetrics):
         """The running values of a group that is being added."""
         return dict(self._running)
 
-    @overload
-    def step(self, closure: None = None) -> None: ...
-
-    @overload
-    def step(self, closure: Callable[[], float]) -> float: ...
-
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        self._step_all()
-        return loss
-
-    def _read_groups(self) -> dict[int, Settings]:
-        """Also renews `_batch`, unless the parameters and all that shapes the kernels are as they were."""
-        groups, old = self.param_groups, self._batch
-        settings = {index: self._settings[index].read(group) for index, group in enumerate(groups)}
-        members = [group["params"] for group in groups]
-        counts, traits = list(map(len, members)), [own.traits for own in settings.values()]
-        if (counts, traits) != old[1:3] or not all(map(is_, itertools.chain(*members), old.params)):
-            if deepspeed := wrappers.deepspeed_wrappers():  # It may show us one group at a time.
-                for group in self._all_groups:
-                    wrappers.check_deepspeed(
-                        self._rule, self._traits(group), deepspeed, hasattr(self, "eval")
-                    )
-                self._planner.keeps_plans = True
-            self._batch = Batch(list(itertools.chain(*members)), counts, traits, bool(self._capturable))
-        if len(groups) > 1:
-            values = [own.values for own in settings.values()]
-            check_shared(values, ("max_grad_norm", *self._shared), "Change it in every group alike.")
-        if not (isinstance(self._clock.steps, Tensor) or self._clock.steps or self._early.values):
-            self._clock.steps = checkpoint.most_steps(self.state.values())
-        if self._capturable and self._batch.params:
-            self._capturable.move_to_device(groups, self._clock, sharding.local(self._batch.params[0]).device)
-            settings = {index: own.read(groups[index]) for index, own in settings.items()}
-        return settings
-
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
-    @_disable_dynamo
-    def _step_all(self) -> None:
-        if is_traced():
-            return self._pretend_to_step()
-        if not self.state and caller("torch.distributed.checkpoint.state_dict", "_init_optim_state"):
-            return self.init_state()  # Its step on zero gradients is only meant to create state.
-        try:
-            settings = self._read_groups()
-            self._check_step(self.param_groups)
-        except Exception:
-            with self._planner.agreement(self._params()).together():
-                raise
-        if self._backward:
-            self._backward.on_step(self, self._early.values, settings)
-        plan, gathered = self._planner.prepare(self._batch, self.state)
-        if gathered or not self._has_ended_itself:
-            self._run(plan, gathered, settings, is_whole_step=True)
-        self._has_ended_itself = False
-
-    def _pretend_to_step(self) -> None:
-        """Under FakeTensorMode, which estimates memory, a step creates state and counts."""
-        stepping = [param for param in self._params() if param.grad is not None]
-        if not is_only_faked(stepping):
-            raise RuntimeError(
-                "The step runs kernels that FakeTensorMode and make_fx do not see. Call it outside that "
-                "mode, or create the parameters inside FakeTensorMode."
-            )
-        self._create_state(stepping)
-        for param in stepping:
-            self.state[param]["step"] = Count(self.state[param]["step"] + 1)
-
-    def _run(
-        self, plan: Plan, gathered: list[Gathered], settings: dict[int, Settings], is_whole_step: bool
-    ) -> None:
-        """If it does not reach its end, steps and checkpoints say so until another is loaded."""
-        if device := plan.captured_device():
-            if self._capturable:
-                self._capturable.used_by_graphs += [
-                    plan,
-                    self._clock.steps,
-                    *(own.values for own in settings.values()),
-                    *(each.columns[2:] for each in gathered),
-                ]
-            else:
-                check_not_capturing(device, "it counts steps on the host")
-        if self._is_torn:
-            warnings.warn(_TORN, RuntimeWarning, stacklevel=2)
-        changes: dict[int, Group] = {}
-
-        def totals() -> Totals:
-            own, early = plan.totals(gathered), self._early.totals
-            return early | {
-                name: total + early[name] if name in early else total for name, total in own.items()
-            }
-
-        def next_values() -> Mapping[int, Group]:
-            """Within a step that is not whole, values that depend on the sums stay as they are."""
-            if not changes:
-                changes.update(self._combine(settings, totals() if is_whole_step else {}))
-            return changes
-
-        # NumPy would warn of the branch that a where() drops.
-        with DeferredInterrupts(), np.errstate(all="ignore"):
-            was_torn, self._is_torn = self._is_torn, True
-            try:
-                plan.run(gathered, settings, next_values)
-            except Exception as error:
-                error.add_note(_TORN)
-                raise
-            if not is_whole_step:
-                self._early.totals = totals()
-            else:
-                if self._running:
-                    self._keep(next_values())
-                if gathered or self._early.params:
-                    self._clock.tick()
-                if self._early.values:
-                    self._early = _EarlySteps()
-            self._is_torn = was_torn
-        if is_whole_step:
-            self._after_step()
-
-    def _end_step(self) -> None:
-        """In the place of a `step()` that has not come, with the options that the parameters stepped by."""
-        assert self._planner.plan
-        settings = {
-            index: self._settings[index] if index in self._early.values else self._settings[index].read(group)
-            for index, group in enumerate(self.param_groups)
-        }
-        self._run(self._planner.plan, [], settings, is_whole_step=True)
-        self._has_ended_itself = True
-
-    def _keep(self, changes: Mapping[int, Group]) -> None:
-        for index, change in changes.items():
-            group = self.param_groups[index]
-            for name, value in change.items():
-                if self._capturable and isinstance(group[name], Tensor):
-                    group[name].fill_(value)
-                else:
-                    group[name] = value if isinstance(value, Tensor) else type(self._running[name])(value)
-
-    def _place(self, param: Tensor) -> tuple[int, int]:
-        """The parameter's group, and its number among all parameters."""
-        index, offset, number = self._places.get(id(param), (0, 0, 0))
-        own = self.param_groups[index]["params"] if index < len(self.param_groups) else ()
-        if offset >= len(own) or own[offset] is not param:
-            self._places = {}
-        if not self._places:
-            numbers = itertools.count()
-            self._places = {
-                id(known): (index, offset, next(numbers))
-                for index, group in enumerate(self.param_groups)
-                for offset, known in enumerate(group["params"])
-            }
-        if id(param) not in self._places:
-            raise ValueError("This parameter is not one of the optimizer's. Add it with add_param_group().")
-        index, _, number = self._places[id(param)]
-        return index, number
-
-    def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
-        """Updates one parameter now, as OneTrainer's and kohya's hooks ask. Free its gradient afterwards.
-
-        The step ends with `step()`, or else when a parameter comes again.
-        `group` and `i` say where the parameter is, which the optimizer knows by itself.
-        """
-        self._step_some([p])
-
-    @_disable_dynamo
-    def _step_some(self, params: Sequence[Tensor]) -> None:
-        """Takes a time that does not grow with the other parameters, unless something has changed."""
-        if is_traced():
-            raise RuntimeError(
-                "Parameters cannot step one at a time under FakeTensorMode or make_fx. Use step()."
-            )
-        check_steps_alone(self, params)
-        with self._lock:
-            if not self._early.params.isdisjoint(map(id, params)):
-                self._end_step()
-            indices, places = zip(*map(self._place, params), strict=True)
-            used, batch = range(min(indices), max(indices) + 1), self._batch
-            settings = {index: self._settings[index].read(self.param_groups[index]) for index in used}
-            if (
-                self._capturable
-                or not self._early.values
-                or [own.traits for own in settings.values()] != batch.traits[used.start : used.stop]
-                or not batch.holds(params, indices, places)
-            ):
-                settings = self._read_groups()
-            self._check_step(self.param_groups[used.start : used.stop])
-            grads = {
-                place: grad for place, p in zip(places, params, strict=True) if (grad := p.grad) is not None
-            }
-            self._run(
-                *self._planner.prepare_some(self._batch, grads, self.state), settings, is_whole_step=False
-            )
-            self._early.params.update(id(self._batch.params[place]) for place in grads)
-            self._early.values |= {index: settings[index].values for index in set(indices)}
-            self._has_ended_itself = False
-
-    def step_in_backward(self, accumulation_steps: int = 1, *, enabled: bool = True) -> None:
-        """From now on, updates each parameter as soon as its gradient is complete, and frees that gradient.
-
-        The loop stays as it is. Of the `accumulation_steps` backward passes of a step, the last updates.
-        `enabled=False` goes back to the plain step.
-        """
-        count = whole(1)("accumulation_steps", accumulation_steps)
-        hooks = BackwardHooks(self, count) if parse_flag("enabled", enabled) else None
-        if self._backward:
-            self._backward.remove()
-        self._backward = hooks
-        if hooks:
-            hooks.attach(self)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        take_over(self)
-        if self._backward and self._backward.on_zero_grad(self):
-            self._end_step()
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler asks this. No: it is to unscale, and to skip the step where others can see that."""
-        if self._backward:
-            raise RuntimeError(
-                "A loss scaler unscales gradients after the backward pass, and step_in_backward() has used "
-                "them by then. Train in bf16 without a scaler, or use the plain step."
-            )
-        return False
-
     def effective_lr(self) -> list[float]:
         """Each group's step size for the next step: `d * lr` for the rules that find their own."""
         return [float(group["lr"]) * float(group.get("d", 1.0)) for group in self.param_groups]
-
-    def active_backends(self) -> tuple[str, ...]:
-        """The back ends that recent steps ran on; none before the first step."""
-        buckets = self._planner.plan.buckets if self._planner.plan else ()
-        return tuple(sorted({name for bucket in buckets for name in bucket.backends}))
-
-    def init_state(self) -> None:
-        """Creates every trainable parameter's state now, rather than at its first gradient."""
-        self._create_state([param for param in self._params() if param.requires_grad])
-
-    def _create_state(self, params: Iterable[Tensor]) -> None:
-        traits = list(map(self._traits, self.param_groups))
-        layouts = {
-            param: Layout(self._rule, traits[self._place(param)[0]], param)
-            for param in params
-            if "step" not in self.state.get(param, ())
-        }
-        for param, layout in layouts.items():
-            state.repair(self.state[param], layout, sharding.local(param), self._clock)
-            if not is_traced():
-                named.add_names(self.state[param], layout, self._clock)
 
     def _plain(self, group: Group) -> Group:
         """A copy in which options and running values are numbers, which no later step changes."""
         kinds = {name: type(self._running.get(name, 0.0)) for name in group.keys() & self._parsers().keys()}
         return group | {name: without_tensors(group[name], kind) for name, kind in kinds.items()}
-
-    def _traits(self, group: Group) -> Traits:
-        return Settings(self._parsers(), self._switches, self._running).read(group).traits
 
     def _layout(self, param: Tensor, group: Group) -> Layout:
         return Layout(self._rule, self._traits(group), param)
@@ -488,10 +147,10 @@ class RuleOptimizer(MonitorMetrics):
         return {"step": int(own["step"]), **state.decoded(own, layout, layout.precision)}
 
     def state_dict(self) -> dict[str, Any]:
-        if self._early.params and self._early.params >= {id(p) for p in self._params() if p.requires_grad}:
+        if self._early.params and self._early.params >= {id(p) for p in params_of(self) if p.requires_grad}:
             self._end_step()
         if self._is_torn:
-            warnings.warn(_TORN, RuntimeWarning, stacklevel=2)
+            warnings.warn(TORN, RuntimeWarning, stacklevel=2)
         elif self._early.params:
             warnings.warn(
                 "Parameters have stepped one by one, and step() has not ended that step, so others may "

@@ -7,6 +7,7 @@ from operator import is_, itemgetter
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ravine._backends.interface import Scalar
 from ravine._backends.select import BACKENDS
@@ -51,6 +52,10 @@ IMPLEMENTATION_OPTIONS: dict[str, Parser] = {
 _DEVICE_OPTIONS = ("lr", "betas")
 _NEVER_NEGATIVE = ("d", "d_max", "d_denom", "weight_sum")
 _IMMUTABLE = frozenset((float, int, bool, str, type(None)))
+
+
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def tensors_in(value: Any) -> list[Tensor]:

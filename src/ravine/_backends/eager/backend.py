@@ -14,7 +14,7 @@ from ravine._backends.eager.operations import LARGEST_SERIAL_SUM, OPERATIONS, WR
 from ravine._backends.eager.schedule import instructions, operations
 from ravine._backends.interface import Active, Array, Launch, Scalar, Tensors
 from ravine._expressions.expr import Kind
-from ravine._expressions.kernel import Grid, Instruction, Kernel
+from ravine._expressions.kernel import Access, Grid, Instruction, Kernel
 
 # A CPU chunk stays in cache from one operation to the next; elsewhere launches cost more than memory.
 _CPU_LIMITS = Limits(chunk=1 << 19, packed=LARGEST_SERIAL_SUM)
@@ -22,9 +22,15 @@ _DEVICE_LIMITS = Limits(chunk=1 << 22, packed=1 << 18)
 
 
 class _EagerLaunch:
-    def __init__(self, kernel: Kernel, grids: Sequence[Grid], device: torch.device) -> None:
+    def __init__(
+        self, kernel: Kernel, grids: Sequence[Grid], device: torch.device, is_exact: bool = True
+    ) -> None:
         self._kernel, self._device, self._upload = kernel, device, Uploads(device)
         is_cpu = device.type == "cpu"
+        # Sums already differ from other back ends' in their last bits, so there torch's faster root will do.
+        has_sums = kernel.targets("sum") or any(each.access is not Access.EACH for each in kernel.operands)
+        roots = {"sqrt": torch.sqrt} if has_sums and not is_exact else {}
+        self._writers, self._others = WRITERS | roots, OPERATIONS | roots
         self._cutter = Cutter(kernel, grids, _CPU_LIMITS if is_cpu else _DEVICE_LIMITS, self._upload)
         self._dtypes = {"float": getattr(torch, kernel.precision), "int": torch.int32, "bool": torch.bool}
         code = instructions(kernel)
@@ -82,11 +88,11 @@ class _EagerLaunch:
                 if not chunk.reads_views(arrays[step.value]):
                     self._put(step, arrays[step.value], chunk, args[0])
             elif replaces is not None:
-                values[number] = WRITERS[step.op](*args, out=values[replaces])
+                values[number] = self._writers[step.op](*args, out=values[replaces])
             elif fills_a_chunk and spares[step.kind]:
-                values[number] = WRITERS[step.op](*args, out=spares[step.kind].pop())
+                values[number] = self._writers[step.op](*args, out=spares[step.kind].pop())
             elif step.op in OPERATIONS:
-                values[number] = OPERATIONS[step.op](*args).to(self._dtypes[step.kind])
+                values[number] = self._others[step.op](*args).to(self._dtypes[step.kind])
             elif step.op == "position":
                 values[number] = chunk.positions()
             elif step.op == "load":
@@ -128,10 +134,13 @@ def _try_out(kernel: Kernel, device: torch.device) -> None:
 class EagerBackend:
     name = "eager"
 
+    def __init__(self, is_exact: bool = False) -> None:
+        self._is_exact = is_exact
+
     def bind(self, kernel: Kernel, grids: Sequence[Grid], device: torch.device) -> Launch:
         if device.type != "cpu":
             _try_out(kernel, device)
-        return _EagerLaunch(kernel, grids, device)
+        return _EagerLaunch(kernel, grids, device, self._is_exact)
 
 
 EAGER = EagerBackend()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ravine._backends.devices import denormals_kept, upload
-from ravine._backends.eager.backend import EAGER
+from ravine._backends.eager.backend import EagerBackend
 from ravine._backends.interface import Active, Backend, BackendUnavailableError, Tensors
 from ravine._backends.triton.source import VECTOR, has_rows
 from ravine._expressions.kernel import Access, Grid, Kernel
@@ -93,7 +93,9 @@ class Trial:
     def check(self, backend: Backend, device: torch.device) -> None:
         """The reference runs on the CPU, so a kernel that passes also rounds as the CPU does."""
         with denormals_kept():
-            pairs = zip(self.results(backend, device), self.results(EAGER, _CPU), strict=True)
+            pairs = zip(
+                self.results(backend, device), self.results(EagerBackend(is_exact=True), _CPU), strict=True
+            )
         for index, (actual, expected) in enumerate(pairs):
             allowed = _SUM_TOLERANCE * float(expected.abs().max()) * (index in self._kernel.targets("sum"))
             is_close = torch.isclose(actual.float(), expected.float(), rtol=0, atol=allowed, equal_nan=True)
