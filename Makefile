@@ -5,7 +5,11 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-all test-composer lint bench gpu-check
+# These pin versions that conflict with each other's, so each has an environment of its own.
+TRAINERS := axolotl composer llamafactory opennmt ppo torchtune
+
+.PHONY: demo test test-all test-trainers $(TRAINERS:%=test-%) lint bench gpu-check
+.PRECIOUS: .venv-%/ready
 
 demo: .venv/runtime
 	$(BIN)/ravine compare
@@ -19,8 +23,10 @@ test-all: .venv/development
 	$(PYTEST) -m ""
 	$(PYTEST) -m "" tests/simulated_device
 
-test-composer: .venv-composer/ready
-	OMP_NUM_THREADS=1 .venv-composer/bin/pytest -q tests/integrations/test_composer.py
+test-trainers: $(TRAINERS:%=test-%)
+
+$(TRAINERS:%=test-%): test-%: .venv-%/ready
+	OMP_NUM_THREADS=1 .venv-$*/bin/pytest -q tests/trainers/test_$*.py
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -47,10 +53,10 @@ gpu-check:
 	$(PIP) --no-deps timm==1.0.32
 	touch $@
 
-# Composer and llm-foundry pin an older torch, so they go in last and without their dependencies.
-.venv-composer/ready: pyproject.toml requirements-composer.txt
-	$(PYTHON) -m venv .venv-composer
-	.venv-composer/bin/pip install --quiet $(TORCH)
-	.venv-composer/bin/pip install --quiet --requirement requirements-composer.txt --editable .
-	.venv-composer/bin/pip install --quiet --no-deps mosaicml==0.32.1 llm-foundry==0.22.0 mosaicml-streaming==0.12.0
+# The trainers pin another torch or need a GPU's packages, so they go in last and without their dependencies.
+.venv-%/ready: pyproject.toml tests/trainers/environments/%.txt tests/trainers/environments/%.tools.txt
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet $(TORCH)
+	.venv-$*/bin/pip install --quiet --requirement $(word 2,$^) pytest hypothesis --editable .
+	.venv-$*/bin/pip install --quiet --no-deps --requirement $(word 3,$^)
 	touch $@

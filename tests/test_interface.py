@@ -17,7 +17,7 @@ from ravine._advice.doctor.finding import Finding, Kind
 from ravine._advice.doctor.report import Report
 from ravine._advice.translation.translator import Translation
 from ravine._cli.app import app
-from ravine._config.dialects import DIALECTS
+from ravine._config.tools import TOOLS
 from ravine._demo.comparison import Comparison, Result
 from ravine._optimizer.base import RuleOptimizer
 
@@ -48,7 +48,7 @@ def interface():
     yield "Finding.kind: " + " ".join(typing.get_args(Kind))
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         yield f"ravine {name} " + " ".join("/".join(p.opts + p.secondary_opts) for p in command.params)
-    for dialect in (None, *DIALECTS):
+    for dialect in (None, *TOOLS):
         own = set(ravine.names(dialect)) - set(ravine.names() if dialect else ())
         yield f"names({dialect!r}): " + " ".join(sorted(own))
     yield "entry points: " + " ".join(sorted(importlib.metadata.distribution("ravine").entry_points.names))

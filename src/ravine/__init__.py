@@ -2,11 +2,15 @@
 
 from ravine._advice.doctor import Doctor
 from ravine._advice.translation.translator import translate
-from ravine._config.factory import create, from_config, get_optimizer
-from ravine._config.lookup import names
+from ravine._config.factory import create
+from ravine._config.tools import names
 from ravine._demo.comparison import compare
 from ravine._demo.task import Task
-from ravine._integrations.trainer import for_trainer
+from ravine._integrations.ai_toolkit import get_optimizer
+from ravine._integrations.building import from_config
+from ravine._integrations.classes import attribute as __getattr__  # noqa: F401
+from ravine._integrations.startup.sitecustomize import patch_trainers
+from ravine._integrations.transformers import for_trainer
 from ravine._rules import (
     SGD,
     Adafactor,
@@ -45,5 +49,6 @@ __all__ = [
     "from_config",
     "get_optimizer",
     "names",
+    "patch_trainers",
     "translate",
 ]

@@ -58,6 +58,20 @@ def found(config):
         (kohya("AdamWScheduleFree", 1e-4), "warning no_warmup"),
         (foundry("decoupled_lionw", lr=1e-4, clip=None), "warning no_clipping"),
         (kohya("AdamW", 1e-4, weight_decay=0.1), "warning ignored_setting"),
+        (trainer("adamw_torch", 1e-4, adam_eps=1e-5), "warning ignored_setting"),
+        (kohya("Prodigy", 1.0, unet_lr=1.0, text_encoder_lr=5e-5), "error lr_too_low"),
+        (kohya("Prodigy", 1e-4, unet_lr=1.0), "error lr_too_low"),
+        (kohya("AdamW", 1e-5, learning_rate_te1=1e-6, learning_rate_te2=1.0), "error lr_too_high"),
+        (trainer("adamw_torch", 1e-40), "error lr_too_low"),
+        (trainer("sgd", 1e4), "error lr_too_high"),
+        (trainer("muon", 2.0), "error lr_too_high"),
+        (trainer("adamw_torch", 1e-4, adam_epsilon=1e8), "error absurd_value"),
+        (trainer("adamw_torch", 1e-4, adam_beta1=0.999, adam_beta2=0.9), "warning absurd_value"),
+        (trainer("adamw_torch", 1e-4, adam_beta2=0.099), "error absurd_value"),
+        (trainer("adamw_torch", 1e-4, max_grad_norm=1e-9), "error absurd_value"),
+        (kohya("Prodigy", 1.0, "d_coef=1000"), "error absurd_value"),
+        (trainer("adamw_torch", 1e-4, warmup_ratio=10), "warning warmup_too_long"),
+        (trainer("ravine_lamb", 1e-3, warmup_steps=10, lora_r=8), "warning zero_start"),
     ],
 )
 def test_each_fault_is_found_and_nothing_else(config, expected):
@@ -79,6 +93,12 @@ def test_each_fault_is_found_and_nothing_else(config, expected):
         foundry("adamw", lr=0, param_groups=[{"param_str_match": "head", "lr": 1e-3}]),
         {"optimizer": {"name": "decoupled_lionw", "lr": "3e-4", "betas": [0.9, 0.99]}},
         kohya("Lion", 1e-4),
+        kohya("Prodigy", 1e-4, unet_lr=1.0, text_encoder_lr=0.5),
+        kohya("Prodigy", 1.0, text_encoder_lr=5e-5, network_train_unet_only=True),
+        kohya("Prodigy", 1.0, sdxl=True, learning_rate_te=1e-5, learning_rate_te1=1.0, learning_rate_te2=0),
+        trainer("adamw_torch", 2e-4, weight_decay=1e-6),
+        trainer("ravine_lamb", 1e-3, warmup_steps=10, lora_r=8, optim_args="min_trust_ratio=0.1"),
+        foundry("decoupled_sgdw", lr=1.2, momentum=0.9, weight_decay=2e-3),
         kohya("Prodigy", 1.0, "weight_decay=0.5"),
         kohya("Adafactor", 4e-7, "relative_step=False", "scale_parameter=False"),
         kohya("AdamWScheduleFree", 1e-4, "warmup_steps=100"),
@@ -100,7 +120,8 @@ def check(tmp_path, config, *arguments):
 
 def test_an_error_gives_the_right_value_and_status_1(tmp_path):
     result = check(tmp_path, foundry("decoupled_lionw", lr=1e-4, weight_decay=0.01, clip=None))
-    error, warning = result.stdout.splitlines()
+    error, warning, summary = result.stdout.splitlines()
+    assert summary.endswith(": 2 problems.")
     assert result.exit_code == 1
     assert "removes 1% of every weight each step, half in 69 steps" in error
     assert error.endswith("write 1e-06.")
@@ -109,7 +130,9 @@ def test_an_error_gives_the_right_value_and_status_1(tmp_path):
 
 def test_status_and_output_otherwise(tmp_path):
     sound = check(tmp_path, trainer("adamw_torch", 1e-4))
-    assert (sound.exit_code, sound.output) == (0, "")
+    assert sound.exit_code == 0
+    assert sound.output.startswith("Read as transformers: AdamW(lr=0.0001, betas=(0.9, 0.999), ")
+    assert sound.output.endswith("clipping: no problems.\n")
     assert check(tmp_path, trainer("lion_8bit", 1e-5)).exit_code == 0
     assert check(tmp_path, trainer("lion_8bit", 1e-5), "--strict").exit_code == 1
     unreadable = check(tmp_path, foundry("decoupled_lionw", lr=3e-4, outlier_threshold=8))

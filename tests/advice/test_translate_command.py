@@ -97,7 +97,7 @@ def test_opennmts_lr_stays_a_factor_of_its_schedule():
     assert pasted(path, translate(path, "--to", "lion")).values["lr"] == 0.688
     output = translate(path, "--to", "prodigy")
     assert pasted(path, output).values["lr"] == 1600
-    assert "no key for d0=0.00125" in output
+    assert pasted(path, output).values["d0"] == 0.00125
 
 
 def test_json_and_the_rates_of_parts(tmp_path):
@@ -105,8 +105,10 @@ def test_json_and_the_rates_of_parts(tmp_path):
     settings = {"optimizer": "AdamW", "learning_rate": 1e-4, "unet_lr": "2e-4", "text_encoder_lr": 5e-5}
     path.write_text(json.dumps({**settings, "network_dim": 8}))
     output = translate(path, "--to", "lion")
-    rates = pasted(path, output).part_lrs
-    assert rates == {"unet": (6.88e-5,), "text_encoder": (1.72e-5,), "other": (3.44e-5,)}
+    block = json.JSONDecoder().raw_decode(output)[0]
+    assert (block["unet_lr"], block["text_encoder_lr"], block["learning_rate"]) == (6.88e-5, 1.72e-5, 3.44e-5)
+    # The GUI has one text field, and a list of names that are spelt as in kohya.
+    assert (block["optimizer"], block["optimizer_args"]) == ("Lion", "weight_decay=0.0291 betas=(0.81,0.9)")
     assert "# betas: momentum as short" in output
 
 

@@ -104,8 +104,9 @@ def test_a_model_without_named_parts_counts_as_the_unet():
         ]
 
 
-def test_ai_toolkits_small_lr_is_replaced_in_every_part():
-    config = yaml.safe_load("{optimizer: prodigy, lr: 1e-4, text_encoder_lr: 5e-5}")
+def test_ai_toolkit_uses_only_its_lr():
+    config = yaml.safe_load("{optimizer: prodigy, lr: 1e-4, text_encoder_lr: 5e-5, unet_lr: 1e-4}")
     model = nn.ModuleDict({"unet": nn.Linear(2, 2), "text_encoder": nn.Linear(2, 2)})
-    with pytest.warns(UserWarning, match="replaced by 1.0"):
-        assert [group["lr"] for group in ravine.from_config(config, model).param_groups] == [1, 1]
+    with pytest.warns(UserWarning, match="replaced by 1.0|text_encoder_lr has no effect") as caught:
+        assert [group["lr"] for group in ravine.from_config(config, model).param_groups] == [1]
+    assert len(caught) == 2

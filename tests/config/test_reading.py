@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 import ravine
 from ravine._config.reading import read_config
-from ravine._config.run_plan import RunPlan
+from ravine._config.tools.base import RunPlan
 
 EXPECTED = {
     "ai_toolkit.yaml": (
@@ -143,10 +143,10 @@ def test_argument_strings_as_people_type_them(arguments):
         (
             "transformers",
             "{training_args: {optim: lion, learning_rate: 3e-5, adam_beta2: 0.95, weight_decay: 0.1,"
-            " adam_epsilon: 1e-8, deepspeed: {optimizer: {type: AdamW, params: {weight_decay: auto}}}}}",
+            " adam_epsilon: 1e-8, deepspeed: {zero_optimization: {stage: 2}}}}",
         ),
         (
-            "transformers",
+            "axolotl",
             "{base_model: gpt2, optimizer: lion, learning_rate: 3e-5, weight_decay: null,"
             " optim_args: {weight_decay: 0.1, beta2: 0.95}}",
         ),
@@ -200,8 +200,8 @@ def test_opennmts_lamb_keys():
             "ambiguous.*'optim'.*dialect='transformers' or dialect='opennmt'",
         ),
         (
-            "{optim: sgd, train_steps: 1, max_steps: 1}",
-            "max_steps of transformers and train_steps of opennmt",
+            "{optim: sgd, train_steps: 1, num_train_epochs: 1}",
+            "num_train_epochs of transformers and train_steps of opennmt",
         ),
         ("{optim: sgd, optimizer_type: Lion}", "under optim and optimizer_type"),
         ("{optimizer_type: Lion, use_8bit_adam: true}", "optimizer_type says 'Lion' but use_8bit_adam"),

@@ -75,10 +75,10 @@ def test_resumes_bit_for_bit(name, options, tmp_path):
 
 
 @pytest.mark.parametrize("evaluate", [{}, {"eval_strategy": "steps", "eval_steps": 3}], ids=["train", "eval"])
-def test_schedule_free_resumes_from_a_checkpoint_of_either_mode(evaluate, tmp_path):
+def test_schedule_free_resumes_from_the_saved_average(evaluate, tmp_path):
     whole = run(arguments(tmp_path / "whole", **evaluate), "schedule_free_adamw")
     saved = torch.load(tmp_path / "whole/checkpoint-3/optimizer.pt", weights_only=True)
-    assert saved["param_groups"][0]["train_mode"] == (not evaluate)
+    assert not saved["param_groups"][0]["train_mode"]
     args = arguments(tmp_path / "resumed", **evaluate)
     resumed = run(args, "schedule_free_adamw", tmp_path / "whole/checkpoint-3")
     assert torch.equal(weights(resumed.model), weights(whole.model))

@@ -7,11 +7,20 @@ from typing import Any, Literal
 
 from ravine import _rules as rules
 from ravine._advice.translation.source import family_of
-from ravine._config.reading import TrainingConfig
-from ravine._config.run_plan import RunPlan
+from ravine._config.tools.base import RunPlan, TrainingConfig
 
 _FIND_THEIR_OWN_LR = ("prodigy", "dadapt_adam", "dadapt_lion")
 _ABSURD_LR = 0.1
+CHECKED = "the learning rates, weight decay, betas, eps, warm-up and clipping"
+# Beyond these ranges no run trains, so the value is a slip such as 1e8 for 1e-8.
+_PLAUSIBLE = {
+    "eps": (0, 1, "1e-8"),
+    "adamw_eps": (0, 1, "1e-8"),
+    "d0": (0, 1, "1e-6"),
+    "d_coef": (1e-3, 100, "0.5 to 2"),
+    "weight_decay": (0, 100, "0 to 0.1"),
+    "max_grad_norm": (1e-7, math.inf, "1"),
+}
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,11 @@ class Problem:
 class _Subject:
     family: str
     values: Mapping[str, Any]
-    run: RunPlan
+    config: TrainingConfig
+
+    @property
+    def run(self) -> RunPlan:
+        return self.config.run
 
     @property
     def lr(self) -> float:
@@ -44,21 +57,18 @@ def check_config(config: TrainingConfig) -> list[Problem]:
     if config.rule is rules.NoOp:
         return []
     family, values = family_of(config.rule), config.values
-    rates = [rate for rates in config.part_lrs.values() for rate in rates if rate]
-    if rates:
-        values["lr"] = max(config.part_lrs["unet"] + config.part_lrs["text_encoder"]) or max(rates)
-    whole = _Subject(family, values, config.run)
-    group_moves = any(options.get("lr") for _, options in config.groups)
+    parts = [(f"In the group {pattern!r}", options) for pattern, options in config.groups]
+    parts += [(f"For {key}", {"lr": lr}) for key, rates in config.part_lrs.items() for lr in rates]
+    whole = _Subject(family, values, config)
     problems = [problem for check in (*_GROUP_CHECKS, *_RUN_CHECKS) for problem in check(whole)]
-    if values.get("lr") == 0 and not group_moves:
+    if values.get("lr") == 0 and not any(options.get("lr") for _, options in parts):
         problems.append(Problem("error", "lr_zero", "The lr is 0, so no weight will change."))
     known = {problem.kind for problem in problems}
-    for pattern, options in config.groups:
-        group = _Subject(family, values | options, config.run)
+    for label, options in parts:
         problems += [
-            Problem(problem.severity, problem.kind, f"In the group {pattern!r}: {problem.message}")
+            Problem(problem.severity, problem.kind, f"{label}: {problem.message}")
             for check in _GROUP_CHECKS
-            for problem in check(group)
+            for problem in check(_Subject(family, values | options, config))
             if problem.kind not in known
         ]
     # That state is not paged concerns ravine's memory, not the config's soundness.
@@ -79,8 +89,8 @@ def _decay_strength(subject: _Subject) -> Iterator[Problem]:
     if not by_schedule and lr >= _ABSURD_LR:
         return
     removed = decay if by_schedule else decay * lr
-    # Lion's paper goes as far as 1e-3 a step, and Composer's recipes to 5e-4.
-    if removed >= (1e-3 if by_schedule else 5e-3):
+    # Lion's paper goes as far as 1e-3 a step, and Composer's recipes for SGD to 2e-3.
+    if removed >= (1e-3 if by_schedule and subject.family != "sgd" else 5e-3):
         effect = f"weight_decay {decay:g} removes {min(removed, 1) * 100:.3g}% of every weight each step"
         if removed < 0.5:
             effect += f", half in {math.log(0.5) / math.log1p(-removed):.0f} steps"
@@ -91,12 +101,12 @@ def _decay_strength(subject: _Subject) -> Iterator[Problem]:
         else:
             remedy = f"Lower it to {1e-4 / lr:.2g} or less."
         yield Problem("error" if removed >= 5e-3 else "warning", "decay_too_strong", f"{effect}. {remedy}")
-    elif not by_schedule and decay <= 2e-6:
+    elif not by_schedule and decay <= 2e-6 and subject.config.dialect == "llm-foundry":
         yield Problem(
             "warning",
             "decay_too_weak",
             f"weight_decay {decay:g} does next to nothing, since this optimizer multiplies it by lr. "
-            f"If it comes from Composer or llm-foundry, write {decay / lr:.3g}.",
+            f"If it comes from a decoupled_* optimizer, write {decay / lr:.3g}.",
         )
 
 
@@ -116,6 +126,14 @@ def _lr_size(subject: _Subject) -> Iterator[Problem]:
             "lr_too_high",
             f"With lr {lr:g} each weight moves by up to that much a step. Such a rate is for SGD or Prodigy; "
             f"this rule takes {'1e-4' if family == 'lion' else '1e-3'} or so, and less for fine-tuning.",
+        )
+    elif lr >= (1 if family in ("lamb", "muon") else 100):
+        yield Problem(
+            "error", "lr_too_high", f"No model trains at lr {lr:g} with this rule. Is a minus sign missing?"
+        )
+    elif 0 < lr < 1e-9 and family not in _FIND_THEIR_OWN_LR:
+        yield Problem(
+            "error", "lr_too_low", f"At lr {lr:g} a step is lost in the rounding of the weights. Raise it."
         )
     elif family == "lion":
         # Short momentum bears a larger lr; `ravine translate` chooses that.
@@ -140,12 +158,29 @@ def _lion_betas(subject: _Subject) -> Iterator[Problem]:
 
 
 def _multiplier(subject: _Subject) -> Iterator[Problem]:
-    if subject.family in _FIND_THEIR_OWN_LR and 0 < subject.lr < 0.1:
+    # Beside a sound multiplier, a smaller one for a part may be deliberate.
+    is_part = subject.values["lr"] != subject.config.values["lr"]
+    if subject.family in _FIND_THEIR_OWN_LR and 0 < subject.lr < (0.01 if is_part else 0.1):
         yield Problem(
             "error",
             "lr_too_low",
             f"This rule finds its own step size and multiplies it by lr, so lr {subject.lr:g} all but stops "
             "training. Set every lr to 1.0.",
+        )
+
+
+def _slips(subject: _Subject) -> Iterator[Problem]:
+    values = {"max_grad_norm": subject.run.max_grad_norm} | {k: v for k, v in subject.values.items() if v}
+    for option, (low, high, usual) in _PLAUSIBLE.items():
+        if isinstance(value := values.get(option), float) and value and not low <= value < high:
+            yield Problem("error", "absurd_value", f"{option} is {value:g}, where {usual} is usual.")
+    betas = subject.values.get("betas", ())
+    if betas and subject.family not in ("lion", "dadapt_lion") and betas[0] ** 2 > betas[1]:
+        yield Problem(
+            "error" if betas[1] < 0.5 else "warning",
+            "absurd_value",
+            f"With betas {betas} the squares are forgotten sooner than the momentum, so a step has no bound. "
+            "The usual order is (0.9, 0.999).",
         )
 
 
@@ -159,7 +194,24 @@ def _trust_ratio(subject: _Subject) -> Iterator[Problem]:
         )
 
 
+def _lamb_on_lora(subject: _Subject) -> Iterator[Problem]:
+    if subject.family == "lamb" and subject.config.trains_lora and not subject.values["min_trust_ratio"]:
+        yield Problem(
+            "warning",
+            "zero_start",
+            "LAMB moves a tensor by a share of its own size, and LoRA's B matrices start at 0, so they "
+            "hardly grow. Use the settings from `ravine translate`, which bound the trust ratio, or AdamW.",
+        )
+
+
 def _warmup(subject: _Subject) -> Iterator[Problem]:
+    run = subject.run
+    if (run.warmup_fraction or 0) > 1 or (run.steps and (run.warmup_steps or 0) > 10 * run.steps):
+        yield Problem(
+            "warning",
+            "warmup_too_long",
+            "The run ends long before its warm-up, so the lr stays far below the stated one.",
+        )
     if subject.run.has_warmup is not False or subject.values.get("warmup_steps"):
         return
     if subject.family == "lamb" or (subject.family == "lion" and subject.lr > 1e-4):
@@ -184,5 +236,5 @@ def _clipping(subject: _Subject) -> Iterator[Problem]:
 
 
 _Check = Callable[[_Subject], Iterator[Problem]]
-_GROUP_CHECKS: tuple[_Check, ...] = (_decay_strength, _lr_size, _lion_betas)
-_RUN_CHECKS: tuple[_Check, ...] = (_multiplier, _trust_ratio, _warmup, _clipping)
+_GROUP_CHECKS: tuple[_Check, ...] = (_decay_strength, _lr_size, _lion_betas, _multiplier, _slips)
+_RUN_CHECKS: tuple[_Check, ...] = (_trust_ratio, _lamb_on_lora, _warmup, _clipping)

@@ -2,6 +2,7 @@
 
 import typer
 
+from ravine._cli import run
 from ravine._cli.bench import bench
 from ravine._cli.check import check
 from ravine._cli.compare import compare
@@ -17,6 +18,7 @@ def main() -> None:
     """Fused PyTorch optimizers at any state precision."""
 
 
+app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(compare)
 app.command()(translate)
 app.command()(check)

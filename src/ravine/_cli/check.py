@@ -7,16 +7,19 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from ravine._advice.check import check_config
+from ravine._advice.check import CHECKED, check_config
 from ravine._cli.errors import user_errors
 from ravine._config.reading import read_config
+from ravine._config.tools import TOOLS
+
+_SHOWN = ("lr", "betas", "momentum", "weight_decay", "state_format")
 
 ConfigArgument = Annotated[
     Path, typer.Argument(metavar="CONFIG", help="A YAML, TOML or JSON training config.")
 ]
 DialectOption = Annotated[
     str | None,
-    typer.Option(help="ai-toolkit, kohya, transformers, llm-foundry or opennmt. By default the keys tell."),
+    typer.Option(help=f"The tool that the config is for: {', '.join(TOOLS)}. By default the keys tell."),
 ]
 
 
@@ -25,13 +28,19 @@ def check(
     dialect: DialectOption = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")] = False,
 ) -> None:
-    """Find optimizer settings that will spoil a run. Prints nothing if there are none."""
+    """Find optimizer settings that will spoil a run."""
     with user_errors():
-        problems = check_config(read_config(config, dialect))
+        found = read_config(config, dialect)
+        problems = check_config(found)
     console = Console(soft_wrap=True)
     for problem in problems:
         colour = "red" if problem.severity == "error" else "yellow"
         label = (f"{problem.severity} [{problem.kind}]", f"bold {colour}")
         console.print(Text.assemble(label, " ", problem.message))
+    shown = ", ".join(f"{key}={value}" for key, value in found.values.items() if key in _SHOWN)
+    verdict = f"{len(problems)} problem{'s' * (len(problems) > 1)}" if problems else "no problems"
+    console.print(
+        Text(f"Read as {found.dialect}: {found.rule.__name__}({shown}). Checked {CHECKED}: {verdict}.")
+    )
     if any(strict or problem.severity == "error" for problem in problems):
         raise typer.Exit(1)

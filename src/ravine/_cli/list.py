@@ -10,9 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ravine._cli.errors import user_errors
-from ravine._config.dialects import DIALECTS
 from ravine._config.footprint import footprint
-from ravine._config.lookup import find_recipe, name_families
+from ravine._config.names import find_recipe, name_families
+from ravine._config.tools import TOOLS, names_of
 
 _MAIN_OPTIONS = ("lr", "betas", "momentum", "eps", "weight_decay")
 
@@ -28,7 +28,7 @@ def _size(state_bytes: float) -> str:
 
 
 def _row(family: list[str], dialect: str | None) -> tuple[Text, ...]:
-    recipe = find_recipe(family[0], dialect)
+    recipe = find_recipe(family[0], names_of(dialect))
     wide = [footprint(name, torch.float32, dialect) for name in family]
     narrow = [footprint(name, torch.bfloat16, dialect) for name in family]
     defaults = {**recipe.options, **wide[0].defaults}
@@ -45,11 +45,11 @@ def _row(family: list[str], dialect: str | None) -> tuple[Text, ...]:
 
 
 def list_names(
-    dialect: Annotated[str | None, typer.Option(help=f"Whose names to show: {', '.join(DIALECTS)}.")] = None,
+    dialect: Annotated[str | None, typer.Option(help=f"Whose names to show: {', '.join(TOOLS)}.")] = None,
 ) -> None:
     """Show every name, what it builds, its defaults and its bytes of state per weight."""
     with user_errors():
-        families = name_families(dialect)
+        families = name_families(names_of(dialect))
     table = Table(box=box.HORIZONTALS, show_lines=True, pad_edge=False, show_edge=False)
     table.add_column("Name", no_wrap=True)
     table.add_column("fp32", justify="right", no_wrap=True)
@@ -64,4 +64,4 @@ def list_names(
         "stay wider are those for bf16 weights. Case, _ and - do not matter in a name."
     )
     if dialect is None:
-        console.print(f"For the names of {', '.join(DIALECTS)}, add --dialect.")
+        console.print(f"For the names of {', '.join(TOOLS)}, add --dialect.")

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from ravine._cli.errors import user_errors
 from ravine._config.footprint import footprint
-from ravine._config.lookup import find_recipe, recipes
+from ravine._config.names import OWN, find_recipe
 from ravine._config.recipes import rule_defaults
 from ravine._optimizer.options import one_of
 
@@ -37,8 +37,8 @@ def _parse_count(text: str) -> int:
 
 
 def _one_name_a_rule() -> list[str]:
-    first_names = {recipe.rule: name for name, recipe in reversed(recipes().items())}
-    return [name for name in recipes() if name in first_names.values() and name != "no_op"]
+    first_names = {recipe.rule: name for name, recipe in reversed(list(OWN.items()))}
+    return [name for name in OWN if name in first_names.values() and name != "no_op"]
 
 
 def _rows(name: str, count: int, dtype: torch.dtype, rounding: str) -> Iterator[dict[str, Any]]:

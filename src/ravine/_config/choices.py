@@ -1,18 +1,18 @@
 """Settles a name and the user's options into a rule and its constructor's arguments."""
 
 import re
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ravine._config.lookup import dialect_table, find_recipe, fold
-from ravine._config.names import NATIVE
-from ravine._config.recipes import Recipe, parse_options, rule_defaults
+from ravine._config.names import NATIVE, find_recipe, fold
+from ravine._config.recipes import Dialect, Recipe, parse_options, rule_defaults
 from ravine._config.tree import same
 from ravine._optimizer.options import parse_flag, suggest
 
 _SYNONYMS = {"learning_rate": "lr", "wd": "weight_decay", "epsilon": "eps"}
 _SEPARATE_BETAS = ("beta1", "beta2", "beta3")
+_SMALL_MULTIPLIER = 0.1
 
 
 class UnknownOptionError(TypeError, ValueError):
@@ -26,6 +26,8 @@ class Choice:
     options: dict[str, Any]
     # What to tell the user once an optimizer is really built.
     notices: tuple[Warning, ...]
+    # Whether the Doctor is to watch, or the file for its page.
+    doctor: bool | str = False
 
 
 def _unknown_option(key: str, name: str, recipe: Recipe) -> UnknownOptionError:
@@ -98,11 +100,21 @@ def _settle_adafactor_lr(recipe: Recipe, options: dict[str, Any]) -> list[Warnin
     return []
 
 
-def choose(name: str, dialect: str | None, given: Mapping[str, Any]) -> Choice:
-    recipe = find_recipe(name, dialect)
-    name = name.strip()
-    if dialect_table(dialect).separate_betas:
-        given = _join_betas(dict(given), recipe)
+def parse_doctor(value: Any) -> bool | str:
+    if (page := str(value).strip()).lower().endswith(".html"):
+        return page
+    try:
+        return parse_flag("doctor", value)
+    except ValueError:
+        raise ValueError(f"doctor must be true, false or a file ending in .html, not {value!r}.") from None
+
+
+def choose(name: str, table: Dialect, given: Mapping[str, Any]) -> Choice:
+    recipe = find_recipe(name, table)
+    name, given = name.strip(), dict(given)
+    doctor = parse_doctor(given.pop("doctor", False))
+    if table.separate_betas:
+        given = _join_betas(given, recipe)
     options = {**recipe.options, **own_options(name, recipe, given)}
     _check_format_against_name(name, recipe, given)
     notices: list[Warning] = []
@@ -112,4 +124,29 @@ def choose(name: str, dialect: str | None, given: Mapping[str, Any]) -> Choice:
         notices.append(UserWarning("The optimizer's state is not paged: ravine keeps it beside the weights."))
     if recipe.successor:
         notices.append(FutureWarning(f"The name {name!r} is deprecated. Use {recipe.successor!r}."))
-    return Choice(name, recipe, parse_options(recipe.rule, options), tuple(notices))
+    return Choice(name, recipe, parse_options(recipe.rule, options), tuple(notices), doctor)
+
+
+def raise_small_lrs(choice: Choice, group_lrs: Sequence[float]) -> tuple[Choice, list[float]]:
+    """The choice and the lr of each group, with 1.0 for those that were evidently meant for Adam."""
+    if not choice.recipe.small_lr_means_one:
+        return choice, list(group_lrs)
+    # Beside a sound multiplier a small one is deliberate, and 0 freezes a group.
+    raised = [1.0 if 0 < lr <= max(group_lrs) < _SMALL_MULTIPLIER else lr for lr in group_lrs]
+    small = [lr for lr, new in zip(group_lrs, raised, strict=True) if lr != new]
+    if choice.options.get("lr", 1.0) < _SMALL_MULTIPLIER:
+        small.insert(0, choice.options["lr"])
+        choice = replace(choice, options={**choice.options, "lr": 1.0})
+    if small:
+        notice = UserWarning(
+            f"{choice.name} finds its own step size, which lr multiplies, so the learning rate {small[0]:g} "
+            "is replaced by 1.0, as in ai-toolkit. Set lr to 1.0 to silence this."
+        )
+        choice = replace(choice, notices=(*choice.notices, notice))
+    return choice, raised
+
+
+def group_options(choice: Choice, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Options for one parameter group, under ravine's names and parsed."""
+    rule = choice.recipe.rule
+    return parse_options(rule, own_options(choice.name, choice.recipe, given, extra=rule._options))

@@ -1,23 +1,30 @@
-"""Builds optimizers from names and from configs."""
+"""Builds optimizers from names."""
 
-import re
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from ravine._config.arguments import parse_arguments
-from ravine._config.choices import Choice, choose
-from ravine._config.documents import ConfigSource
-from ravine._config.grouping import decay_groups, part_groups, pattern_groups, route, trainer_groups
-from ravine._config.layouts import LAYOUTS
-from ravine._config.lookup import find_recipe
-from ravine._config.multipliers import raise_small_lrs
-from ravine._config.reading import TrainingConfig, read_config
-from ravine._config.recipes import instantiate, rule_defaults
+from ravine._config.choices import Choice, choose, group_options, raise_small_lrs
+from ravine._config.grouping import (
+    Group,
+    GroupPattern,
+    decay_groups,
+    depths_from_output,
+    first_match,
+    is_lora_b,
+    parse_pattern,
+    refine,
+    require_module,
+    route,
+)
+from ravine._config.recipes import instantiate, settled
+from ravine._config.tools import names_of, pointing_to_dialects
 from ravine._optimizer.base import RuleOptimizer
-from ravine._optimizer.options import NON_NEGATIVE, parse_flag
+from ravine._optimizer.left_out import LeftOutWatch
+from ravine._optimizer.options import NON_NEGATIVE, POSITIVE, Range, optional, parse_flag
+from ravine._optimizer.settings import params_of
 
 Parameters = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
@@ -26,12 +33,6 @@ def announce(notices: Iterable[Warning]) -> None:
     # One fixed source line, so that Python shows each text once however many optimizers are built.
     for notice in notices:
         warnings.warn(notice, stacklevel=1)
-
-
-def _require_module(params: Parameters, need: str) -> nn.Module:
-    if not isinstance(params, nn.Module):
-        raise TypeError(f"{need} needs the model itself, not its parameters: pass the torch.nn.Module.")
-    return params
 
 
 def _raise_small_group_lrs(choice: Choice, params: Parameters) -> tuple[Choice, Parameters]:
@@ -49,17 +50,80 @@ def _raise_small_group_lrs(choice: Choice, params: Parameters) -> tuple[Choice, 
     ]
 
 
-def build(choice: Choice, params: Parameters, groups: list[dict[str, Any]] | None = None) -> RuleOptimizer:
+def build(choice: Choice, params: Parameters, groups: list[Group] | None = None) -> RuleOptimizer:
     """`groups`, if given, divide the parameters of the module `params`."""
     choice, params = _raise_small_group_lrs(choice, params)
     rule = choice.recipe.rule
     optimizer = instantiate(rule, route(rule, params, groups), choice.options)
+    if isinstance(params, nn.Module):
+        own = set(params_of(optimizer))
+        on_purpose = (
+            name for name, each in params.named_parameters() if each.requires_grad and each not in own
+        )
+        optimizer._left_out = LeftOutWatch(params, on_purpose)
     announce(choice.notices)
     return optimizer
 
 
+def _patterns(groups: Any, choice: Choice, model: nn.Module) -> list[GroupPattern]:
+    if not isinstance(groups, Mapping) or not all(isinstance(each, Mapping) for each in groups.values()):
+        raise TypeError("groups maps name patterns to options, as in groups={'head': {'lr': 1e-3}}.")
+    patterns = [
+        GroupPattern(parse_pattern("A key of groups", key), group_options(choice, options))
+        for key, options in groups.items()
+    ]
+    names = [name for name, _ in model.named_parameters()]
+    matched = {first_match(patterns, name) for name in names}
+    for index, (pattern, _) in enumerate(patterns):
+        if index not in matched:
+            raise ValueError(
+                f"The pattern {pattern!r} in groups takes no parameter: it matches none, or only those of an "
+                f"earlier pattern. The model's parameters are named like {', '.join(names[:1] + names[-1:])}."
+            )
+    return patterns
+
+
+def _by_name(
+    choice: Choice,
+    model: nn.Module,
+    base: list[Group],
+    patterns: Any,
+    decay: float | None,
+    ratio: float | None,
+) -> list[Group]:
+    """Splits the groups further: a pattern sets options, and the two factors then scale the lr."""
+    rule = choice.recipe.rule
+    patterns = _patterns({} if patterns is None else patterns, choice, model)
+    depths = depths_from_output(model) if decay else {}
+    if ratio and not any(is_lora_b(name) for name, _ in model.named_parameters()):
+        raise ValueError(
+            "loraplus_lr_ratio finds no parameter named like lora_B, lora_b or lora_up. Add the adapters to "
+            "the model first, or name their second factors in groups=."
+        )
+    values = settled(rule, choice.options)
+
+    def changes(name: str, group: Group) -> Group:
+        index = first_match(patterns, name)
+        own = {} if index is None else dict(patterns[index].options)
+        factor = (decay ** depths[name] if decay else 1) * (ratio if ratio and is_lora_b(name) else 1)
+        if factor != 1:
+            adamw_lr = None if (group | own).get("use_muon", True) else values["adamw_lr"]
+            own["lr"] = own.get("lr", values["lr"] if adamw_lr is None else adamw_lr) * factor
+        return own
+
+    return refine(route(rule, model, base), model, changes)
+
+
 def create(
-    name: str, params: Parameters, *, dialect: str | None = None, no_decay: bool = False, **options: Any
+    name: str,
+    params: Parameters,
+    *,
+    dialect: str | None = None,
+    no_decay: bool = False,
+    groups: Mapping[str, Mapping[str, Any]] | None = None,
+    layer_decay: float | None = None,
+    loraplus_lr_ratio: float | None = None,
+    **options: Any,
 ) -> RuleOptimizer:
     """Build an optimizer by name.
 
@@ -68,84 +132,26 @@ def create(
     Args:
         name: one of `ravine.names(dialect)`. Case, `_` and `-` do not matter, and a suffix (`8bit`, `4bit`)
             picks the state format.
-        params: a module, parameters, named parameters or groups.
-        dialect: whose meaning of the name and the options to use: "ai-toolkit", "kohya", "transformers",
-            "llm-foundry" or "opennmt".
-        no_decay: put a module's biases, norms and other vectors in a second group, without weight decay.
+        params: a module, parameters, named parameters or groups. The options that pick parameters by name
+            need the module.
+        dialect: the tool whose meaning of the name and the options to use, such as "kohya".
+        no_decay: put biases, norms and other vectors in a second group, without weight decay.
+        groups: options for the parameters whose names match a regular expression, as in
+            `{"^head": {"lr": 1e-3}}`. The first match wins.
+        layer_decay: multiply the lr by this for each block between a parameter and the output.
+        loraplus_lr_ratio: multiply the lr of LoRA's B matrices by this (LoRA+).
         options: the rule's arguments. Numbers may be text, such as "1e-4".
     """
-    choice = choose(name, dialect, options)
-    if parse_flag("no_decay", no_decay):
-        return build(choice, params, decay_groups(_require_module(params, "no_decay")))
-    return build(choice, params)
-
-
-def get_optimizer(
-    params: Parameters,
-    optimizer_type: str = "adam",
-    learning_rate: float = 1e-6,
-    optimizer_params: Mapping[str, Any] | None = None,
-) -> RuleOptimizer:
-    """Replaces ai-toolkit's function of this name, with the same names and defaults.
-
-    For Prodigy and D-Adaptation a learning rate below 0.1 is replaced by 1.0, with a warning.
-    """
-    given = dict(optimizer_params) if isinstance(optimizer_params, Mapping) else optimizer_params
-    options = parse_arguments(given, "optimizer_params")
-    if "lr" in options:
-        raise TypeError("Pass the lr as learning_rate, not in optimizer_params.")
-    if "lr" in rule_defaults(find_recipe(optimizer_type, "ai-toolkit").rule):
-        options["lr"] = learning_rate
-    return build(choose(optimizer_type, "ai-toolkit", options), params)
-
-
-def _config_groups(
-    config: TrainingConfig, params: Parameters
-) -> tuple[list[dict[str, Any]] | None, list[str]]:
-    """The groups that the config asks for, if any, and what to say about those that it cannot have."""
-    if config.groups:
-        groups = pattern_groups(_require_module(params, "param_groups"), config.groups)
-        empty = [
-            each.pattern for each, group in zip(config.groups, groups[1:], strict=True) if not group["params"]
-        ]
-        return groups, [f"param_str_match {pattern!r} takes no parameter." for pattern in empty]
-    if LAYOUTS[config.dialect].no_decay and (
-        isinstance(params, nn.Module) or config.options.get("weight_decay")
-    ):
-        return trainer_groups(_require_module(params, "Sparing biases and norms from decay")), []
-    if not config.part_lrs:
-        return None, []
-    parts = part_groups(params, config.part_lrs) if isinstance(params, nn.Module) else None
-    if parts or {rate for rates in config.part_lrs.values() for rate in rates} <= {0, config.options["lr"]}:
-        return parts or None, []
-    return None, [
-        "The config has different rates for unet_lr, text_encoder_lr and the rest, but no parameter's name "
-        f"shows a UNet or a text encoder. All get lr={config.options['lr']:g}."
-    ]
-
-
-def from_config(config: ConfigSource, model: Parameters, *, dialect: str | None = None) -> RuleOptimizer:
-    """Build the optimizer that a whole training config describes.
-
-    Schedules and clipping that the tool's training loop applies are left to your loop. Nothing in the
-    config is evaluated or imported.
-
-    Args:
-        config: the path of a YAML, TOML or JSON file, or a mapping (an OmegaConf one too).
-        model: the module to train; or parameters, if the config picks none by name.
-        dialect: the tool that the config was written for, as in `create`. By default the keys tell.
-    """
-    found = read_config(config, dialect)
-    groups, remarks = _config_groups(found, model)
-    frozen: list[Tensor] = []
-    for pattern in found.frozen:
-        named = _require_module(model, "disable_grad").named_parameters()
-        matches = [param for name, param in named if re.search(pattern, name)]
-        frozen += matches
-        remarks += [] if matches else [f"disable_grad {pattern!r} matches no parameter."]
-    optimizer = instantiate(found.rule, route(found.rule, model, groups), found.options)
-    # Last, so that a refused config leaves the model as it was.
-    for param in frozen:
-        param.requires_grad_(False)
-    announce([*found.notices, *map(UserWarning, remarks)])
-    return optimizer
+    if "doctor" in options:
+        raise TypeError("doctor is an option for configs. In code, use ravine.Doctor(optimizer, model).")
+    with pointing_to_dialects():
+        choice = choose(name, names_of(dialect), options)
+    decay = optional(Range(0, 1, "(]"))("layer_decay", layer_decay)
+    ratio = optional(POSITIVE)("loraplus_lr_ratio", loraplus_lr_ratio)
+    divided = decay_groups(require_module(params, "no_decay")) if parse_flag("no_decay", no_decay) else None
+    if groups is not None or decay or ratio:
+        model = require_module(params, "Each of groups, layer_decay and loraplus_lr_ratio")
+        divided = _by_name(
+            choice, model, divided or [{"params": list(model.parameters())}], groups, decay, ratio
+        )
+    return build(choice, params, divided)

@@ -1,26 +1,69 @@
-"""Splits a model's parameters into groups, in the order in which each tool saves them."""
+"""Splits a model's parameters into groups."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ravine._config.blocks import GroupPattern
 from ravine._rules import Muon
 from ravine._rules.muon_groups import muon_groups
 
 Group = dict[str, Any]
 
-_TRAINER_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(?:^|\.|_)norm(?:$|\.)")
-_TEXT_ENCODER = re.compile(r"(?:^|\.)(?:lora_te\d?[_.]|te\d?\.|text_encoders?[\d_.]|text_model\.)")
-_UNET = re.compile(r"(?:^|\.)(?:lora_)?unet(?:_loras)?[_.]")
+_LORA_B = re.compile(r"lora_(?:embedding_)?(?:B|b|up)(?:$|[._])")
 
 
-def _owned_by(model: nn.Module, is_owner: Callable[[nn.Module], bool]) -> set[Tensor]:
+class GroupPattern(NamedTuple):
+    """The parameters whose names contain a match of `pattern` get `options`."""
+
+    pattern: str
+    options: dict[str, Any]
+
+
+def parse_pattern(field: str, value: Any) -> str:
+    if not isinstance(value, str | int) or isinstance(value, bool):
+        raise ValueError(f"{field} must be a regular expression over parameter names, not {value!r}.")
+    try:
+        return re.compile(str(value)).pattern
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"{field} {value!r} is not a regular expression: {error}.") from None
+
+
+def require_module(params: Any, need: str) -> nn.Module:
+    if not isinstance(params, nn.Module):
+        raise TypeError(f"{need} needs the model itself, not its parameters: pass the torch.nn.Module.")
+    return params
+
+
+def owned_by(model: nn.Module, is_owner: Callable[[nn.Module], bool]) -> set[Tensor]:
     return {
         param for module in filter(is_owner, model.modules()) for param in module.parameters(recurse=False)
     }
+
+
+def sort_into(
+    model: nn.Module, options: Sequence[Group], place: Callable[[str, Tensor], int | None]
+) -> list[Group]:
+    """A group for each of `options`. `place` gives a parameter's, or None to leave it out."""
+    groups = [{"params": [], **each} for each in options]
+    for name, param in model.named_parameters():
+        if (index := place(name, param)) is not None:
+            groups[index]["params"].append(param)
+    return groups
+
+
+def refine(groups: list[Group], model: nn.Module, changes: Callable[[str, Group], Group]) -> list[Group]:
+    """Splits each group by the options that `changes` gives for a parameter's name in that group."""
+    names = {param: name for name, param in model.named_parameters()}
+    refined: list[Group] = []
+    for group in groups:
+        parts: dict[str, Group] = {}
+        for param in group["params"]:
+            own = changes(names[param], group)
+            parts.setdefault(repr(own), group | own | {"params": []})["params"].append(param)
+        refined += parts.values()
+    return refined
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -29,64 +72,58 @@ def _is_norm(module: nn.Module) -> bool:
 
 def decay_groups(model: nn.Module) -> list[Group]:
     """The weights, then the biases, norms and other vectors, which get no decay."""
-    norms = _owned_by(model, _is_norm)
-    decayed: list[Tensor] = []
-    spared: list[Tensor] = []
-    for name, param in model.named_parameters():
+    norms = owned_by(model, _is_norm)
+
+    def is_spared(name: str, param: Tensor) -> bool:
         # FSDP1 shows every tensor as a vector.
         is_vector = param.ndim < 2 and not getattr(param, "_fsdp_flattened", False)
-        (spared if is_vector or param in norms or name.endswith("bias") else decayed).append(param)
-    return [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
+        return is_vector or param in norms or name.endswith("bias")
+
+    return sort_into(model, [{}, {"weight_decay": 0.0}], is_spared)
 
 
-def trainer_groups(model: nn.Module) -> list[Group]:
-    """The two groups that transformers' Trainer makes, so that its checkpoints line up."""
-    norms = _owned_by(model, lambda module: isinstance(module, nn.LayerNorm))
-    decayed: list[Tensor] = []
-    spared: list[Tensor] = []
+def first_match(patterns: Sequence[GroupPattern], name: str) -> int | None:
+    return next((index for index, each in enumerate(patterns) if re.search(each.pattern, name)), None)
+
+
+def is_lora_b(name: str) -> bool:
+    """The factor that starts at zero, as PEFT, kohya and torchtune name it."""
+    return bool(_LORA_B.search(name))
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost stacks of layers."""
+    children = [child for child in module.children() if next(child.parameters(), None) is not None]
+    is_uniform = isinstance(module, nn.Sequential) and len(set(map(type, children))) == 1
+    if len(children) > 1 and (is_uniform or isinstance(module, nn.ModuleList)):
+        yield from children
+    else:
+        for child in children:
+            yield from _blocks(child)
+
+
+def depths_from_output(model: nn.Module) -> dict[str, int]:
+    """By parameter name: 0 after the last block, 1 in it, and so on back to the embeddings."""
+    blocks = list(_blocks(model))
+    if not blocks:
+        raise ValueError(
+            "layer_decay needs a stack of layers, a ModuleList or a Sequential of blocks of one class, and "
+            "this model has none. Give each part its lr with groups=."
+        )
+    in_block = {
+        param: len(blocks) - index for index, block in enumerate(blocks) for param in block.parameters()
+    }
+    depths, outside = {}, len(blocks) + 1
     for name, param in model.named_parameters():
-        if param.requires_grad:
-            (spared if param in norms or _TRAINER_NO_DECAY.search(name.lower()) else decayed).append(param)
-    return [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
-
-
-def _take(remaining: dict[str, Tensor], pattern: str | re.Pattern[str]) -> list[Tensor]:
-    return [remaining.pop(name) for name in list(remaining) if re.search(pattern, name)]
-
-
-def pattern_groups(model: nn.Module, patterns: Iterable[GroupPattern]) -> list[Group]:
-    """llm-foundry's: the first match wins, the unmatched come first, and empty groups stay."""
-    remaining: dict[str, Tensor] = dict(model.named_parameters())
-    matched = [{"params": _take(remaining, pattern), **options} for pattern, options in patterns]
-    return [{"params": list(remaining.values())}, *matched]
-
-
-def part_groups(model: nn.Module, rates: Mapping[str, Sequence[float]]) -> list[Group] | None:
-    """kohya's: text encoders, the UNet, the rest. None if the names show neither part."""
-    remaining: dict[str, Tensor] = dict(model.named_parameters())
-    parts = {"text_encoder": _take(remaining, _TEXT_ENCODER), "unet": _take(remaining, _UNET)}
-    if not any(parts.values()):
-        return None
-    # What stands beside a text encoder is the denoiser, whatever it is called.
-    parts["other" if parts["unet"] else "unet"] = list(remaining.values())
-    for part, params in parts.items():
-        if params and len(rates[part]) > 1:
-            raise ValueError(
-                f"The {part} lr is ambiguous: the config gives {', '.join(map(str, rates[part]))}. "
-                "Give one, or build the groups yourself and pass them to ravine.create."
-            )
-    # Like kohya, leave out a part whose rate is 0: it then needs no state.
-    return [
-        {"params": params, "lr": rates[part][0]}
-        for part, params in parts.items()
-        if params and rates[part][0]
-    ]
+        depths[name] = in_block.get(param, outside)
+        outside = in_block[param] - 1 if param in in_block else outside
+    return depths
 
 
 def route(rule: type, params: Any, groups: list[Group] | None) -> Any:
     """What the rule's constructor gets. `groups`, if any, divide the parameters of the module `params`."""
     if not isinstance(params, nn.Module):
-        return params
+        return groups or params
     if not issubclass(rule, Muon):
         return groups or params.parameters()
     if groups is None:

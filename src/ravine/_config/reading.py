@@ -1,203 +1,149 @@
-"""Reads a whole training config into a plain record. Nothing here needs a model."""
+"""Tells which tool a training config was written for, and has that tool read it."""
 
-import difflib
 import re
-import warnings
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
-from ravine._config.arguments import parse_arguments
-from ravine._config.blocks import GroupPattern, find_block, read_block
-from ravine._config.choices import Choice, choose
-from ravine._config.detection import NO_SETTINGS, detect_dialect
 from ravine._config.documents import ConfigSource, load_document
-from ravine._config.layouts import LAYOUTS, OptionKey
-from ravine._config.lookup import find_recipe, fold, parse_dialect
-from ravine._config.multipliers import raise_small_lrs
-from ravine._config.recipes import instantiate, rule_defaults
-from ravine._config.run_plan import RUN_PLAN_READERS, RunPlan
-from ravine._config.sections import Section, View, anchor_sections, list_sections, named_sections
-from ravine._config.tree import KeyPath, same
-from ravine._optimizer.base import RuleOptimizer
-from ravine._optimizer.options import NON_NEGATIVE, parse_flag
+from ravine._config.names import spelling
+from ravine._config.sections import Section, list_sections
+from ravine._config.tools import TOOLS, find_tool, pointing_to_dialects
+from ravine._config.tools.base import Tool, TrainingConfig
+from ravine._config.tools.block import BlockTool
+from ravine._config.tools.flat import FlatTool
 
-# Options that people write beside the optimizer's name, where their tool never looks.
-_OFTEN_MISPLACED = ("weight_decay", "betas", "eps", "momentum", "state_format", "d_coef")
 _MOST_SECTIONS = 32
+# A few stray keys of another tool do not outweigh this many times as many of the right one.
+_CLEAR_LEAD = 3
+# A config whose keys all look like this is a part of a larger one, and shows nothing of any other tool.
+_ABOUT_TRAINING = re.compile(
+    r"optim|(?:^|_)(?:lr|eps|wd|betas?)(?:\d|_|$)|learning_rate|adam|decay|momentum|grad|warmup|sched|steps|epoch|batch"
+)
+# Keys of files that have much in common with a tool's configs, and mean something else.
+_NOT_OURS = {
+    "log_history": "the state that Trainer saves with a checkpoint",
+    "pipe_parallel_size": "a config of GPT-NeoX",
+    "optim_wrapper": "a config of MMEngine",
+    "actor_rollout_ref": "a config of verl",
+}
+_NO_SETTINGS = "Found no optimizer settings in this config"
 
 
-@dataclass(frozen=True)
-class TrainingConfig:
-    dialect: str
-    # As the config spells it.
-    name: str
-    rule: type[RuleOptimizer]
-    # The name's recipe with what the config states, parsed.
-    options: dict[str, Any]
-    groups: tuple[GroupPattern, ...] = ()
-    frozen: tuple[str, ...] = ()
-    # For diffusion models: the rates of "text_encoder", "unet" and "other". `options` has the UNet's.
-    part_lrs: dict[str, tuple[float, ...]] = field(default_factory=dict)
-    notices: tuple[Warning, ...] = field(default=(), compare=False)
-    run: RunPlan = field(default_factory=RunPlan, compare=False)
-    document: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    path: KeyPath = field(default=(), compare=False)
-    section: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-
-    @cached_property
-    def values(self) -> dict[str, Any]:
-        """Every option as the rule's constructor settles it. Raises if the constructor would."""
-        with warnings.catch_warnings(action="ignore"):
-            optimizer = instantiate(self.rule, [{"params": []}], self.options)
-        return {**rule_defaults(self.rule), **self.options, **optimizer.defaults}
+def _narrow(tools: list[Tool], keep: Callable[[Tool], object]) -> list[Tool]:
+    return [each for each in tools if keep(each)] or tools
 
 
-def _read_name(view: View) -> str:
-    layout = view.layout
-    name_keys = [key for key in layout.name_keys if key in view.overrides] or layout.name_keys
-    stated = [(key, view.get(key)) for key in name_keys]
-    for flag, name in layout.name_flags.items():
-        if parse_flag(flag, view.get(flag) or False):
-            stated.append((flag, name))
-    stated = [(key, name) for key, name in stated if name is not None]
-    for key, name in stated:
-        if not isinstance(name, str):
-            raise ValueError(f"{key} must be the name of an optimizer, not {name!r}.")
-        if fold(name) != fold(stated[0][1]):
-            raise ValueError(
-                f"The optimizer is ambiguous: {stated[0][0]} says {stated[0][1]!r} "
-                f"but {key} says {name!r}. Remove one."
-            )
-    return stated[0][1] if stated else layout.default_name
+def _stated_names(tool: Tool, sections: list[Section]) -> list[str]:
+    return [str(name) for each in sections if (name := tool.stated_name(each)) is not None]
 
 
-def _check_spelling(view: View, dialect: str) -> list[Warning]:
-    """The tools skip keys that they do not know, and then train with a default that nobody chose."""
-    layout, keys = view.layout, view.anchor.keys
-    for other, each in LAYOUTS.items():
-        if each.args_key in keys and each.args_key != layout.args_key:
-            remedy = f"Rename it to {layout.args_key}" if layout.args_key else "Remove it"
-            raise ValueError(f"{each.args_key} is a key of {other}, but this is read as {dialect}. {remedy}.")
-    for key in filter(None, (layout.lr_key, layout.args_key, layout.name_keys[0])):
-        if view.get(key, headings=True) is None:
-            synonyms = {"lr", "learning_rate"} if key == layout.lr_key else set()
-            others = [
-                each for each in keys if each not in layout.name_keys and not re.search(r"_te\d?$", each)
-            ]
-            if near := [*(synonyms & keys.keys()), *difflib.get_close_matches(key, others, n=1, cutoff=0.88)]:
-                raise ValueError(f"The config has {near[0]!r} but no {key!r}, which is what {dialect} reads.")
-    remedy = f" Put it in {layout.args_key}." if layout.args_key else ""
-    return [
-        UserWarning(f"{key} has no effect at {view.anchor.label}, in {dialect} or here.{remedy}")
-        for key in _OFTEN_MISPLACED
-        if key in keys and key not in layout.option_keys
-    ]
+def _is_fragment(tool: Tool, anchors: list[Section], sections: list[Section]) -> bool:
+    """Whether nothing stands outside the optimizer's settings but keys about training."""
+    blocks = {(*each.path, key) for each in anchors for key in tool.name_keys if isinstance(tool, BlockTool)}
+    return all(
+        isinstance(value, dict) or _ABOUT_TRAINING.search(key)
+        for each in sections
+        if not any(each.path[: len(block)] == block for block in blocks)
+        for key, value in each.keys.items()
+    )
 
 
-def stated_options(view: View, name: str, dialect: str) -> dict[str, Any]:
-    """The options that the config gives this rule, from its own keys and from its argument string."""
-    layout = view.layout
-    known = rule_defaults(find_recipe(name, dialect).rule)
-    options = {}
-    keys = {layout.lr_key: OptionKey("lr", "lr"), **layout.option_keys, **layout.schedule_keys}
-    for key, first in keys.items():
-        target = first if first.needs in known else first.otherwise
-        # Lion has Adam's betas and yet no eps.
-        applies = target and target.needs in known and (target.option in known or "beta" in target.option)
-        if target and applies and (value := view.get(key)) is not None:
-            options[target.option] = target.convert(key, value)
-    if not layout.args_key:
-        return options
-    arguments = parse_arguments(view.get(layout.args_key, headings=True), layout.args_key)
-    for option in arguments.keys() & options.keys() & {"lr", "weight_decay"}:
-        if not (same(options[option], arguments[option]) or same(options[option], 0)):
-            raise ValueError(
-                f"{option} is ambiguous: the config says {options[option]!r} "
-                f"but its {layout.args_key} says {arguments[option]!r}. Remove one."
-            )
-    return options | arguments
+def _is_shown(tool: Tool, sections: list[Section], keys: set[str]) -> bool:
+    """Whether the config gives a positive sign of this tool."""
+    anchors = tool.anchors(sections)[:_MOST_SECTIONS]
+    if not anchors or (tool.needs_one_of and tool.needs_one_of.isdisjoint(keys)):
+        return False
+    if tool.marks & keys or any(map(tool.owns, anchors)):
+        return True
+    if _stated_names(tool, anchors):
+        return bool(tool.hints & keys) or _is_fragment(tool, anchors, sections)
+    # A block that is passed on its own, or the lr for a tool's default optimizer.
+    return not isinstance(tool, FlatTool) or bool(tool.hints & keys and tool.lr_key in keys)
 
 
-def _read_part_lrs(view: View) -> dict[str, tuple[float, ...]]:
-    parts: dict[str, tuple[float, ...]] = {}
-    for part, keys in view.layout.part_lr_keys.items():
-        stated = [(key, view.get(key)) for key in keys if view.get(key) is not None]
-        rates = [
-            NON_NEGATIVE(key, each)
-            for key, value in stated
-            for each in (value if isinstance(value, list) else [value])
-        ]
-        if rates:
-            parts[part] = tuple(dict.fromkeys(rates))
-    # kohya's GUI saves a 0 for both rates when they were left alone.
-    return {} if "unet" in parts and not any(map(any, parts.values())) else parts
-
-
-def _read_flat(view: View, dialect: str) -> TrainingConfig:
-    """For the tools that keep the name, the lr and the other options under separate keys."""
-    misplaced = _check_spelling(view, dialect)
-    name = _read_name(view)
-    options = stated_options(view, name, dialect)
-    if "lr" in rule_defaults(find_recipe(name, dialect).rule):
-        options.setdefault("lr", view.layout.default_lr)
-    parts = _read_part_lrs(view) if "lr" in options else {}
-    if parts:
-        other = NON_NEGATIVE(view.layout.lr_key, options["lr"])
-        parts = {"text_encoder": (other,), "unet": (other,), "other": (other,)} | parts
-        options["lr"] = parts["unet"][0] or max(parts["text_encoder"])
-    choice = choose(name, dialect, options)
-    if "lr" not in choice.options:
-        parts = {}
-    choice, raised = raise_small_lrs(choice, [rate for rates in parts.values() for rate in rates])
-    rates = iter(raised)
-    parts = {part: tuple(dict.fromkeys(next(rates) for _ in old)) for part, old in parts.items()}
-    return replace(_record(dialect, choice), part_lrs=parts, notices=(*choice.notices, *misplaced))
-
-
-def _record(dialect: str, choice: Choice) -> TrainingConfig:
-    return TrainingConfig(dialect, choice.name, choice.recipe.rule, choice.options, notices=choice.notices)
-
-
-def _read_section(view: View, dialect: str) -> TrainingConfig:
-    if view.layout.one_block:
-        block = find_block(view)
-        choice, groups, frozen = read_block(block, dialect)
-        config = replace(_record(dialect, choice), groups=groups, frozen=frozen)
-        path, section = block.path, block.section
-    else:
-        config, path, section = _read_flat(view, dialect), view.anchor.path, view.anchor.mapping
-    run = RUN_PLAN_READERS[dialect](view)
-    return replace(config, run=run, document=view.sections[0].mapping, path=path, section=section)
-
-
-def _checked_anchors(sections: list[Section], dialect: str) -> list[Section]:
-    naming = [each for each, layout in LAYOUTS.items() if named_sections(sections, layout)]
-    if naming and dialect not in naming:
+def _detect(sections: list[Section]) -> Tool:
+    for key in _NOT_OURS.keys() & sections[0].keys.keys():
         raise ValueError(
-            f"The config names its optimizer as {' or '.join(naming)} does, not as {dialect} does. "
+            f"With the key {key}, this looks like {_NOT_OURS[key]}, which ravine does not read. If it is for "
+            "another tool, name that with dialect=."
+        )
+    keys = {key for section in sections for key in section.keys}
+    naming = [tool for tool in TOOLS.values() if _stated_names(tool, sections)]
+    tools = [tool for tool in naming or TOOLS.values() if _is_shown(tool, sections, keys)]
+    if not tools:
+        has_settings = naming or keys & {"lr", "learning_rate"}
+        raise ValueError(
+            f"{'Cannot tell which tool this config is for' if has_settings else _NO_SETTINGS}. Pass only the "
+            f"optimizer's settings, or name the tool with dialect=: {', '.join(TOOLS)}."
+        )
+    name_keys = {
+        key
+        for tool in tools
+        for section in sections
+        if tool.stated_name(section) is not None
+        for key in section.keys.keys() & tool.name_keys
+    }
+    if not any(name_keys <= set(tool.name_keys) for tool in tools):
+        raise _ambiguous(tools, f"it names an optimizer under {' and '.join(sorted(name_keys))}")
+
+    signs = {tool: (tool.marks | tool.hints) & keys for tool in tools}
+    most = max(map(len, signs.values()))
+    tools = _narrow(tools, lambda tool: len(signs[tool]) * _CLEAR_LEAD > most)
+    # Where tools share keys, the one that explains more wins, and of equals the one that the others copy.
+    tools = _narrow(tools, lambda tool: not any(signs[tool] < signs[other] for other in tools))
+    tools = tools[:1] if most and len({frozenset(signs[tool]) for tool in tools}) == 1 else tools
+    tools = _narrow(tools, lambda tool: not isinstance(tool, FlatTool) or tool.lr_key in keys)
+    stated = {tool: _stated_names(tool, sections) for tool in tools}
+    tools = _narrow(tools, lambda tool: any(spelling(name, tool.names) for name in stated[tool]))
+    tools = _narrow(
+        tools, lambda tool: isinstance(tool, BlockTool) and tool.names.recipes.keys() & stated[tool]
+    )
+    if len(tools) == 1:
+        return tools[0]
+    if most:
+        evidence = " and ".join(f"{', '.join(sorted(signs[tool]))} of {tool.name}" for tool in tools)
+        raise _ambiguous(tools, f"it has the keys {evidence}")
+    raise _ambiguous(
+        tools, f"each reads {min(name_keys, default='it')!r} in its own way, and no other key decides"
+    )
+
+
+def _ambiguous(tools: list[Tool], reason: str) -> ValueError:
+    remedy = " or ".join(f"dialect={tool.name!r}" for tool in tools)
+    return ValueError(f"The config's dialect is ambiguous: {reason}. Pass {remedy}.")
+
+
+def _named_tool(dialect: str, sections: list[Section]) -> Tool:
+    """The tool that the user names, or one that is built on it if the config shows that."""
+    tool = find_tool(dialect)
+    naming = [each.name for each in TOOLS.values() if _stated_names(each, sections)]
+    if naming and tool.name not in naming:
+        raise ValueError(
+            f"The config names its optimizer as {' or '.join(naming)} does, not as {tool.name} does. "
             "Change dialect=, or leave it out."
         )
-    anchors = anchor_sections(sections, LAYOUTS[dialect])
-    if not anchors:
-        raise ValueError(f"{NO_SETTINGS} It was read as {dialect}.")
-    if len(anchors) > _MOST_SECTIONS:
-        raise ValueError(f"The config sets up {len(anchors)} optimizers. Pass only the part that you mean.")
-    return anchors
+    keys = {key for section in sections for key in section.keys}
+    relatives = [each for each in TOOLS.values() if isinstance(each, type(tool)) and each.needs_one_of & keys]
+    return max(relatives, key=lambda each: len(each.needs_one_of & keys), default=tool)
 
 
 def read_config(source: ConfigSource, dialect: str | None = None) -> TrainingConfig:
     """The optimizer that a config asks for, and what it says about the run. Emits no warning."""
-    dialect = None if dialect is None else parse_dialect(dialect)
     sections = list(list_sections(load_document(source)))
-    dialect = dialect or detect_dialect(sections)
-    layout = LAYOUTS[dialect]
-    anchors = _checked_anchors(sections, dialect)
-    first = _read_section(View(anchors[0], sections, layout), dialect)
-    for anchor in anchors[1:]:
-        if anchor.keys != anchors[0].keys and _read_section(View(anchor, sections, layout), dialect) != first:
-            raise ValueError(
-                f"The config is ambiguous: {anchors[0].label} and {anchor.label} set up different "
-                "optimizers. Pass only the part that you mean."
-            )
-    return first
+    tool = _detect(sections) if dialect is None else _named_tool(dialect, sections)
+    anchors = tool.anchors(sections)
+    if not anchors:
+        raise ValueError(f"{_NO_SETTINGS}, read as {tool.name}.")
+    if len(anchors) > _MOST_SECTIONS:
+        raise ValueError(f"The config sets up {len(anchors)} optimizers. Pass only the part that you mean.")
+    with pointing_to_dialects():
+        view = tool.view(anchors[0], sections)
+        config = tool.read(view)
+        for anchor in anchors[1:]:
+            if anchor.keys != anchors[0].keys and tool.read(tool.view(anchor, sections)) != config:
+                raise ValueError(
+                    f"The config is ambiguous: {anchors[0].label} and {anchor.label} set up different "
+                    "optimizers. Pass only the part that you mean."
+                )
+    trains_lora = any(not tool.lora_keys.isdisjoint(each.keys) for each in sections)
+    return replace(config, run=tool.run_plan(view), trains_lora=trains_lora, document=sections[0].mapping)

@@ -1,6 +1,7 @@
 """What a name stands for, and the vocabulary in which the tables of names are written."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -61,6 +62,13 @@ def rule_defaults(rule: type[RuleOptimizer]) -> Mapping[str, Any]:
 def instantiate(rule: Callable[..., RuleOptimizer], params: Any, options: Mapping[str, Any]) -> RuleOptimizer:
     """Each rule has a signature of its own, which their base class does not show."""
     return rule(params, **options)
+
+
+def settled(rule: type[RuleOptimizer], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Every option as the rule's constructor settles it. Raises if the constructor would."""
+    with warnings.catch_warnings(action="ignore"):
+        optimizer = instantiate(rule, [{"params": []}], options)
+    return {**rule_defaults(rule), **options, **optimizer.defaults}
 
 
 def parse_options(rule: type[RuleOptimizer], options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,23 +1,22 @@
-"""Finds the mappings of a config that hold the optimizer's settings, and looks keys up from there."""
+"""Splits a config into its mappings, and looks keys up from the one that names the optimizer."""
 
-import re
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ravine._config.layouts import Layout
-from ravine._config.tree import KeyPath, Unreadable, from_pairs, readable, same, spell
+from ravine._config.tree import KeyPath, from_pairs, readable, same, spell
+from ravine._optimizer.options import parse_flag
 
 # Sections whose keys look like the optimizer's but mean something else.
 _UNRELATED = {
     *("variables", "meta", "metadata", "deepspeed", "data", "datasets", "callbacks", "loggers"),
-    *("optimizer_params", "optim_args", "param_groups", "network_args"),
+    *("optimizer_params", "optim_args", "param_groups", "network_args", "lr_groups"),
     *("lr_scheduler_args", "lr_scheduler_params", "lr_scheduler_kwargs"),
 }
-_FLAG = re.compile(r"(?:^|\s)--([\w-]++)=?")
 
 
-def _clean_key(key: str) -> str:
+def clean_key(key: str) -> str:
     """Keys copied from a command line keep their dashes."""
     return key.strip().lstrip("-").replace("-", "_").lower()
 
@@ -41,7 +40,7 @@ class Section:
 
 def list_sections(node: Any, path: KeyPath = ()) -> Iterator[Section]:
     if isinstance(node, dict):
-        stated = ((_clean_key(key), value) for key, value in node.items() if not is_blank(value))
+        stated = ((clean_key(key), value) for key, value in node.items() if not is_blank(value))
         yield Section(path, node, from_pairs(stated))
         for key, child in node.items():
             if key not in _UNRELATED:
@@ -51,65 +50,40 @@ def list_sections(node: Any, path: KeyPath = ()) -> Iterator[Section]:
             yield from list_sections(child, (*path, index))
 
 
-def holds_name(section: Section, key: str, layout: Layout) -> bool:
-    """A name is text, and a block is a mapping or a list: `optimizer:` is used for both."""
-    value = section.keys.get(key)
-    if value is None or isinstance(value, Unreadable):
-        return value is not None
-    if not layout.one_block:
-        return not isinstance(value, dict | list)
-    # `[optimizer]` may also be a heading above another tool's keys.
-    is_heading = isinstance(value, dict) and not {"optim", "optimizer", "optimizer_type"}.isdisjoint(value)
-    return isinstance(value, dict | list) and not is_heading
+def number(value: Any) -> float | None:
+    """For what only advice reads. An odd value is None, and does not keep the optimizer from being built."""
+    try:
+        found = float(value[0] if isinstance(value, list) and value else value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return found if math.isfinite(found) else None
 
 
-def named_sections(sections: list[Section], layout: Layout) -> list[Section]:
-    return [each for each in sections if any(holds_name(each, key, layout) for key in layout.name_keys)]
-
-
-def anchor_sections(sections: list[Section], layout: Layout) -> list[Section]:
-    """The sections that name an optimizer or, where the tool's default is meant, that set it up."""
-    if named := named_sections(sections, layout):
-        return named
-    if layout.one_block:
-        return [each for each in sections[:1] if is_bare_block(each)]
-    for keys in ({layout.lr_key}, {layout.args_key, *layout.name_flags, *layout.option_keys}):
-        if found := [each for each in sections if not keys.isdisjoint(each.keys)]:
-            return found
-    if layout.spread:
-        return [each for each in sections if not layout.marks.isdisjoint(each.keys)][:1]
-    return [each for each in sections if each.path[-1:] == ("train",)]
-
-
-def is_bare_block(section: Section) -> bool:
-    """Whether this is what stands under llm-foundry's `optimizer:`, passed on its own."""
-    return isinstance(section.keys.get("name"), str) and not any(
-        isinstance(value, dict) for value in section.keys.values()
-    )
+def count(value: Any) -> int | None:
+    found = number(value)
+    return int(found) if found and found >= 1 else None
 
 
 @dataclass
 class View:
-    """The config's keys as seen from the section that names the optimizer."""
+    """The config's keys as seen from `anchor`, the section that names the optimizer."""
 
     anchor: Section
+    # Where else the tool looks for a key.
     sections: list[Section]
-    layout: Layout
+    # The tool merges all sections into one, so a key in the anchor has no precedence.
+    is_merged: bool = False
+    # Command-line arguments that the config holds.
     overrides: dict[str, str] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if self.layout.command_line_key:
-            _, *parts = _FLAG.split(str(self.get(self.layout.command_line_key) or ""))
-            for flag, text in zip(parts[::2], parts[1::2], strict=True):
-                self.overrides[_clean_key(flag)] = text.strip().strip("\"'") or "true"
 
     def get(self, key: str, *, headings: bool = False) -> Any:
         """The key's one value, or None. A mapping counts as a value only with `headings`."""
         if key in self.overrides:
             return self.overrides[key]
+        scope = [self.anchor] if key in self.anchor.keys and not self.is_merged else self.sections
         found = [
             ((*each.path, key), each.keys[key])
-            for each in self._scope(key)
+            for each in scope
             if key in each.keys and (headings or not isinstance(each.keys[key], dict))
         ]
         # A heading may carry the name of a key below it: [optimizer_args.args.optimizer_args].
@@ -122,7 +96,15 @@ class View:
                 )
         return found[0][1] if found else None
 
-    def _scope(self, key: str) -> list[Section]:
-        if not self.layout.spread or (key in self.anchor.keys and not self.layout.merges_sections):
-            return [self.anchor]
-        return self.sections
+    def flag(self, key: str) -> bool:
+        return parse_flag(key, self.get(key) or False)
+
+    def first(self, *keys: str, default: Any = None) -> Any:
+        """For what only advice reads: the first of these keys that has a clear value."""
+        for key in keys:
+            try:
+                if (value := self.get(key)) is not None:
+                    return value
+            except ValueError:
+                continue
+        return default

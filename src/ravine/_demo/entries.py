@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ravine import _rules as rules
 from ravine._config.factory import create
-from ravine._config.lookup import find_recipe, fold
+from ravine._config.names import find_recipe, fold
 from ravine._optimizer.options import DECAY_RATE, NON_NEGATIVE, Parser, parse_flag, several, suggest
 
 EntrySpec = str | tuple[str, Mapping[str, Any]]

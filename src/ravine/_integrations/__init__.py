@@ -1,1 +1,1 @@
-"""Hooks for other frameworks. None of them is imported until it is used."""
+"""What it takes to run inside each trainer. None is imported or patched until that is asked for."""

@@ -4,44 +4,12 @@ Composer files an optimizer's state under the name of its class, and skips state
 these classes bear the names of the originals, and resume their checkpoints.
 """
 
-from typing import Any, ClassVar
+from ravine._integrations.classes import class_named
 
-from torch.optim.optimizer import ParamsT
-
-from ravine import _rules as rules
-from ravine._config.choices import choose
-
-
-class _FromName:
-    _recipe_name: ClassVar[str]
-
-    def __init__(self, params: ParamsT, **options: Any) -> None:
-        super().__init__(params, **choose(self._recipe_name, None, options).options)  # type: ignore[call-arg]
-
-
-class DecoupledAdamW(_FromName, rules.AdamW):
-    _recipe_name = "decoupled_adamw"
-
-
-class DecoupledSGDW(_FromName, rules.SGD):
-    _recipe_name = "decoupled_sgdw"
-
-
-class DecoupledLionW(_FromName, rules.Lion):
-    _recipe_name = "decoupled_lionw"
-
-
-class DecoupledLionW_8bit(_FromName, rules.Lion):
-    _recipe_name = "decoupled_lionw_8b"
-
-
-class DecoupledAdaLRLion(_FromName, rules.AdaLRLion):
-    _recipe_name = "adalr_lion"
-
-
-class DecoupledClipLion(_FromName, rules.ClipLion):
-    _recipe_name = "clip_lion"
-
-
-class Adafactor(_FromName, rules.Adafactor):
-    _recipe_name = "adafactor"
+DecoupledAdamW = class_named("DecoupledAdamW", "decoupled_adamw", __name__)
+DecoupledSGDW = class_named("DecoupledSGDW", "decoupled_sgdw", __name__)
+DecoupledLionW = class_named("DecoupledLionW", "decoupled_lionw", __name__)
+DecoupledLionW_8bit = class_named("DecoupledLionW_8bit", "decoupled_lionw_8b", __name__)
+DecoupledAdaLRLion = class_named("DecoupledAdaLRLion", "adalr_lion", __name__)
+DecoupledClipLion = class_named("DecoupledClipLion", "clip_lion", __name__)
+Adafactor = class_named("Adafactor", "ravine_adafactor", __name__)

@@ -44,12 +44,12 @@ def check_steps_alone(optimizer: SteppingOptimizer, params: Sequence[Tensor]) ->
         )
 
 
-def _check_one_process() -> None:
+def check_one_process() -> None:
     distributed = torch.distributed
     if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
         raise ValueError(
-            "DDP and FSDP average a gradient after it is complete, so step_in_backward() would use each "
-            "rank's own. Use the plain step on several processes."
+            "DDP and FSDP average a gradient after it is complete, so a step in the backward pass would "
+            "use each rank's own. Use the plain step on several processes."
         )
 
 
@@ -78,7 +78,7 @@ class BackwardHooks:
     gradients that the generator's loss gives the critic are then discarded, as in the plain loop."""
 
     def __init__(self, optimizer: SteppingOptimizer, accumulation_steps: int) -> None:
-        _check_one_process()
+        check_one_process()
         check_steps_alone(optimizer, params_of(optimizer))
         self._optimizer = weakref.ref(optimizer)
         self._accumulation_steps = accumulation_steps
@@ -185,7 +185,7 @@ class BackwardHooks:
     def _step(self, waiting: _Waiting) -> None:
         params, waiting.params, waiting.size = waiting.params, [], 0
         if params and (optimizer := self._optimizer()):
-            _check_one_process()
+            check_one_process()
             optimizer._step_some(params)
             for param in params:
                 param.grad = None

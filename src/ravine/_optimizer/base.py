@@ -171,3 +171,13 @@ class RuleOptimizer(SteppingOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         checkpoint.load(self, state_dict, super().load_state_dict)
+
+
+class NamedLikeTorchs(RuleOptimizer):
+    """For the rules whose class has the name of one in `torch.optim`.
+
+    LightningCLI looks a bare `AdamW` up among all subclasses of Optimizer, and refuses it if there are two.
+    It does not look below a local class, so with this base the name stays torch's once ravine is imported.
+    """
+
+    __qualname__ = "ravine.<locals>.NamedLikeTorchs"

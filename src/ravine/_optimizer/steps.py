@@ -29,6 +29,7 @@ from ravine._optimizer import checkpoint, zero
 from ravine._optimizer.backward import BackwardHooks, check_steps_alone, take_over
 from ravine._optimizer.capture import Capturable
 from ravine._optimizer.interrupts import DeferredInterrupts
+from ravine._optimizer.left_out import LeftOutWatch
 from ravine._optimizer.metrics import MonitorMetrics
 from ravine._optimizer.observers import hooked_when_observed
 from ravine._optimizer.options import Parser, parse_flag, whole
@@ -66,6 +67,7 @@ class SteppingOptimizer(MonitorMetrics):
     _shared: ClassVar[tuple[str, ...]] = ()
     _zero: zero.Zero | None = None
     _capturable: Capturable | None = None
+    _left_out: LeftOutWatch | None = None
     _backward: BackwardHooks | None
     _clock: Clock
     _all_groups: list[Group]  # also while a wrapper has put some of them in the place of `param_groups`
@@ -167,6 +169,8 @@ class SteppingOptimizer(MonitorMetrics):
         except Exception:
             with self._planner.agreement(params_of(self)).together():
                 raise
+        if self._left_out:
+            self._left_out.on_step(self)
         if self._backward:
             self._backward.on_step(self, self._early.values, settings)
         plan, gathered = self._planner.prepare(self._batch, self.state)

@@ -11,7 +11,8 @@ from ravine._engine.trace import Options, Step
 from ravine._expressions.expr import Expr, Space
 from ravine._expressions.functions import at_least, at_most, average, mean, rms, sqrt
 from ravine._formats.roles import Role
-from ravine._optimizer.base import RuleOptimizer
+from ravine._optimizer.base import NamedLikeTorchs
+from ravine._optimizer.kohya import kohyas_call
 from ravine._optimizer.options import DECAY_RATE, NON_NEGATIVE, POSITIVE, Range, optional, parse_flag, several
 from ravine._optimizer.settings import Group
 from ravine._rules.shared import cautious, unless_frozen
@@ -33,7 +34,7 @@ def _normalised(x: Step, squares: Expr, beta: Expr) -> Expr:
     return x.grad * (sqrt(mean(rows, Space.MATRICES)) / sqrt(rows)) * (1 / sqrt(columns))
 
 
-class Adafactor(RuleOptimizer):
+class Adafactor(NamedLikeTorchs):
     """Adafactor (Shazeer and Stern, arXiv 1804.04235) as transformers has it, which torch's is not.
 
         u = g / sqrt(V), where V_ij = R_i * C_j / mean(R) averages g**2 + eps[0] by row and column
@@ -74,11 +75,16 @@ class Adafactor(RuleOptimizer):
         backend: str = "auto",
         capturable: bool = False,
     ) -> None:
+        if lr is not None and (call := kohyas_call()):
+            stated = call["optimizer_kwargs"]
+            # kohya's lr is a step size, at which a relative step scaled by the weights would stand still.
+            relative_step = stated.get("relative_step", stated.get("warmup_init", False))
+            scale_parameter = stated.get("scale_parameter", False)
         if optional(NON_NEGATIVE)("lr", lr) is None:
             if not parse_flag("relative_step", relative_step):
                 raise ValueError("relative_step=False needs an lr, such as 1e-3.")
             lr = _PEAK_RELATIVE_STEP
-        super().__init__(locals())
+        super().__init__({name: value for name, value in locals().items() if name not in ("call", "stated")})
 
     def _check_group(self, group: Group) -> None:
         if group["warmup_init"] and not group["relative_step"]:

@@ -9,12 +9,12 @@ from ravine._engine.trace import Options, Step
 from ravine._expressions.expr import Expr, where
 from ravine._expressions.functions import sqrt
 from ravine._formats.roles import Role
-from ravine._optimizer.base import RuleOptimizer
+from ravine._optimizer.base import NamedLikeTorchs
 from ravine._optimizer.options import NON_NEGATIVE, parse_flag
 from ravine._rules.shared import split_decay
 
 
-class Adagrad(RuleOptimizer):
+class Adagrad(NamedLikeTorchs):
     """Adagrad (Duchi et al., JMLR 2011), with the arguments of `torch.optim.Adagrad`.
 
         s <- s + g**2

@@ -10,7 +10,7 @@ from ravine._engine.trace import Options, Step
 from ravine._expressions.expr import Expr
 from ravine._expressions.functions import at_least, average, sqrt
 from ravine._formats.roles import Role
-from ravine._optimizer.base import RuleOptimizer
+from ravine._optimizer.base import NamedLikeTorchs, RuleOptimizer
 from ravine._optimizer.options import DECAY_RATE, NON_NEGATIVE, parse_flag, several
 from ravine._rules.shared import cautious, split_decay
 
@@ -27,7 +27,7 @@ def adam_direction(x: Step, grad: Expr, betas: Sequence[Expr], eps: Expr, amsgra
     return m * (root / (1 - beta1**x.count)) / (sqrt(v) + eps * root)
 
 
-class Adam(RuleOptimizer):
+class Adam(NamedLikeTorchs):
     """Adam (Kingma and Ba, arXiv 1412.6980), with the arguments of `torch.optim.Adam`.
 
         m <- beta1 * m + (1 - beta1) * g

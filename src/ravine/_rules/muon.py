@@ -12,7 +12,7 @@ from ravine._engine.trace import Options, Step, Transform
 from ravine._expressions.expr import Expr
 from ravine._expressions.functions import average
 from ravine._formats.roles import Role
-from ravine._optimizer.base import RuleOptimizer
+from ravine._optimizer.base import NamedLikeTorchs
 from ravine._optimizer.options import (
     DECAY_RATE,
     FINITE,
@@ -57,7 +57,7 @@ def muon_step(x: Step, o: Options, orthogonalise: Transform) -> Expr:
     return x.weight - o.lr * (cautious(direction, x.grad, o) + o.weight_decay * x.weight)
 
 
-class Muon(RuleOptimizer):
+class Muon(NamedLikeTorchs):
     """Steps by the orthogonalised momentum (Jordan et al., 2024), with the arguments of `torch.optim.Muon`.
 
         m <- momentum * m + (1 - momentum) * g

@@ -12,6 +12,7 @@ from ravine._expressions.expr import Expr, where
 from ravine._expressions.functions import at_least, at_most, average, sqrt
 from ravine._formats.roles import Role
 from ravine._optimizer.base import RuleOptimizer
+from ravine._optimizer.kohya import kohyas_call
 from ravine._optimizer.options import FINITE, NON_NEGATIVE, Range, several, whole
 from ravine._optimizer.settings import Group
 
@@ -60,6 +61,8 @@ class ScheduleFreeAdamW(RuleOptimizer):
         capturable: bool = False,
     ) -> None:
         super().__init__(locals())
+        if (call := kohyas_call()) and not call["args"].optimizer_type.lower().endswith("schedulefree"):
+            call["args"].optimizer_type += "ScheduleFree"  # Only then does kohya call eval() before it saves.
 
     @staticmethod
     def _rule(x: Step, o: Options) -> Expr:

@@ -8,13 +8,13 @@ from torch.optim.optimizer import ParamsT
 from ravine._engine.trace import Options, Step
 from ravine._expressions.expr import Expr, where
 from ravine._formats.roles import Role
-from ravine._optimizer.base import RuleOptimizer
+from ravine._optimizer.base import NamedLikeTorchs
 from ravine._optimizer.options import FINITE, NON_NEGATIVE, parse_flag
 from ravine._optimizer.settings import Group
 from ravine._rules.shared import cautious, split_decay
 
 
-class SGD(RuleOptimizer):
+class SGD(NamedLikeTorchs):
     """SGD with momentum, with the arguments of `torch.optim.SGD`.
 
         b <- momentum * b + (1 - dampening) * g      (b = g on the first step)

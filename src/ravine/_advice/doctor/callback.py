@@ -1,9 +1,9 @@
-"""What the callbacks for Trainer and Lightning share."""
+"""What the callbacks for the trainers share."""
 
 import os
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
 from ravine._advice.doctor.doctor import Doctor
@@ -30,6 +30,9 @@ class DoctorCallback:
         if self._doctor is not None:
             self._doctor.close()
         self._doctor, self._step_loss = Doctor(optimizer, model), None
+        self._is_main_process = not (
+            distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
+        )
 
     def _add_loss(self, loss: Tensor) -> None:
         """Both frameworks divide a loss by the number of batches in a step, so the step's loss is the sum."""
@@ -41,11 +44,11 @@ class DoctorCallback:
             self._doctor.record(self._step_loss)
         self._step_loss = None
 
-    def _end(self, is_main_process: bool) -> None:
+    def _end(self, reports: bool = True) -> None:
         if self._doctor is None:
             return
         self._doctor.close()
-        if is_main_process:
+        if reports and self._is_main_process:
             report = self.report()
             print(report)
             if self._page is not None:

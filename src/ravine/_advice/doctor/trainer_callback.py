@@ -14,6 +14,10 @@ class TrainerDoctor(DoctorCallback, TrainerCallback):
     def __init__(self, trainer: Trainer, page: str | os.PathLike[str] | None) -> None:
         if not isinstance(trainer, Trainer):
             raise TypeError(f"trainer_callback needs the Trainer itself, not {type(trainer).__name__}.")
+        if trainer.is_deepspeed_enabled:
+            raise ValueError(
+                "DeepSpeed flattens the tensors that the Doctor compares. Diagnose a short run without it."
+            )
         super().__init__(page)
         self._trainer: Any = trainer
         self._is_listening = False

@@ -8,11 +8,12 @@ from ravine._advice.translation.measure import Measured
 from ravine._advice.translation.source import Source, family_of
 from ravine._advice.translation.targets import Setting, rounded
 from ravine._advice.translation.translator import Translator, find_target, schedule_advice
-from ravine._config.layouts import LAYOUTS, Layout
-from ravine._config.lookup import defines, fold
-from ravine._config.reading import TrainingConfig
+from ravine._config.names import NATIVE, fold, is_ravines, spelling
 from ravine._config.recipes import Recipe, rule_defaults
 from ravine._config.sections import list_sections
+from ravine._config.tools.base import Tool, TrainingConfig
+from ravine._config.tools.block import BlockTool
+from ravine._config.tools.flat import FlatTool
 from ravine._optimizer.options import POSITIVE, optional
 
 # llm-foundry's own names for these rules, which bring its convention for weight decay.
@@ -27,13 +28,15 @@ class Block:
     # Keys of the old optimizer that nothing here replaces.
     obsolete: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # kohya's GUI keeps its arguments in one text field, where a file for the scripts has a list.
+    has_one_string: bool = False
 
 
 def translate_config(
     config: TrainingConfig, to: str, *, batch_ratio: float = 1.0, weight_rms: float | None = None
 ) -> Block:
     batch_ratio = POSITIVE("batch_ratio", batch_ratio)
-    name, target = _name_for(to, config.dialect)
+    name, target = _name_for(to, config.tool)
     measured = Measured(weight_rms=optional(POSITIVE)("weight_rms", weight_rms))
     source = _source(config, {}, measured)
     translator = Translator.plan(source, target, batch_ratio)
@@ -41,15 +44,12 @@ def translate_config(
     if (peak := config.run.peak_lr_scale) != 1:
         lr, reason = settings["lr"]
         settings["lr"] = Setting(rounded(lr / peak), f"{reason}; / {peak:.3g}, your schedule's peak factor")
-    if config.dialect == "kohya" and "." in name:
-        # kohya builds the class itself, so the name cannot carry options.
-        settings = settings | {
-            key: Setting(value, f"from the name {to.strip()!r}")
-            for key, value in target.options.items()
-            if key not in settings
-        }
-    layout = LAYOUTS[config.dialect]
-    block = _lay_out(config, layout, name, target, settings)
+    tool = config.tool
+    if isinstance(tool, FlatTool):
+        block = _lay_out_flat(config, tool, name, target, settings)
+    else:
+        assert isinstance(tool, BlockTool)
+        block = _lay_out_block(config, tool, name, settings)
     if config.groups:
         groups = [
             {"param_str_match": pattern, **translator.group_options(_source(config, options, measured))}
@@ -63,30 +63,47 @@ def translate_config(
     if config.frozen:
         block.entries["optimizer", "disable_grad"] = Setting(list(config.frozen), "unchanged")
     stated = {key: value for each in list_sections(config.document) for key, value in each.keys.items()}
-    _add_part_lrs(block, config, layout, stated, settings["lr"].value)
-    old_keys = [*layout.name_keys, layout.args_key or "", *layout.name_flags, *layout.option_keys]
+    old_keys = list(tool.name_keys)
+    if isinstance(tool, FlatTool):
+        _add_part_lrs(block, config, tool, stated, settings["lr"].value)
+        options = (
+            key
+            for key in (*tool.name_keys, *tool.name_flags, *tool.option_keys)
+            if not isinstance(stated.get(key), dict)
+        )
+        old_keys = [*filter(None, [tool.args_key]), *options]
     written = {path[0] for path in block.entries}
-    block.obsolete = [
-        key for key in old_keys if key not in written and stated.get(key) not in (None, False)
-        if key == layout.args_key or not isinstance(stated[key], dict) or layout.one_block
-    ]  # fmt: skip
-    block.notes += _notes(
-        config, name, batch_ratio, needs_scale="min_trust_ratio" in settings and not weight_rms
-    )
+    block.obsolete = [key for key in old_keys if key not in written and stated.get(key) not in (None, False)]
+    block.notes += _notes(config, batch_ratio, needs_scale="min_trust_ratio" in settings and not weight_rms)
+    if is_ravines(next(iter(block.entries.values())).value) and tool.setup:
+        block.notes.append(f"For {tool.name} to know this name, {tool.setup}.")
     return block
 
 
-def _name_for(to: str, dialect: str) -> tuple[str, Recipe]:
-    """The tool's own name where it means the same rule, and otherwise ravine's."""
-    if dialect == "llm-foundry":
+def _name_for(to: str, tool: Tool) -> tuple[str, Recipe]:
+    """The tool's own name, in its own spelling, where that is the same rule; otherwise ravine's."""
+    if tool.name == "llm-foundry":
         to = _FOUNDRY_NAMES.get(fold(to), to)
     to = "".join(to.split())
-    # Each tool's LAMB is another variant than ravine's, and OpenNMT-py's Adafactor another rule.
-    if defines(dialect, to) and fold(to) != "lamb" and (dialect, fold(to)) != ("opennmt", "adafactor"):
-        return to, find_target(to, dialect)
+    own = spelling(to, tool.names)
+    # Each tool's LAMB and Muon is another variant than ravine's, and a name that is lacking another rule.
+    if own and own in tool.names.recipes and fold(to) not in ("lamb", "muon"):
+        return own, find_target(own, tool.names)
     recipe = find_target(to)
-    name = f"ravine.{recipe.rule.__name__}" if dialect == "kohya" else to
-    return name if fold(name).startswith("ravine") else f"ravine_{name}", recipe
+    if tool.takes_ravine is None:
+        raise ValueError(
+            f"{tool.name} builds only {', '.join(tool.names.recipes)} from its config, not {to}."
+        )
+    state_format = recipe.options.get("state_format", "")
+    bare = fold(to).removeprefix("ravine")
+    stem = spelling(bare, NATIVE) or spelling(bare.removesuffix(state_format), NATIVE) or bare
+    suffix = "" if fold(stem) == bare else state_format
+    if tool.takes_ravine == "class":
+        return (
+            f"ravine.{recipe.rule.__name__ if fold(stem) == fold(recipe.rule.__name__) else stem}{suffix}",
+            recipe,
+        )
+    return f"ravine_{stem}{suffix}", recipe
 
 
 def _source(config: TrainingConfig, overrides: Mapping[str, Any], measured: Measured) -> Source:
@@ -98,63 +115,77 @@ def _source(config: TrainingConfig, overrides: Mapping[str, Any], measured: Meas
     return Source(family_of(config.rule), values, measured)
 
 
-def _lay_out(
-    config: TrainingConfig, layout: Layout, name: str, target: Recipe, settings: dict[str, Setting]
-) -> Block:
+def _lay_out_block(config: TrainingConfig, tool: BlockTool, name: str, settings: dict[str, Setting]) -> Block:
     block, settings = Block(), dict(settings)
+    key = next((str(each) for each in config.path if each in tool.name_keys), "optimizer")
+    key = "optimizer" if key == "optimizers" else key
+    block.entries[key, tool.type_key] = Setting(name, "")
+    # Each tool's own classes lack the option, and a loop that clips already would do it twice.
+    clip = settings.pop("max_grad_norm", None) if tool.clip_key else None
+    if "betas" in settings and tool.names.separate_betas:
+        (beta1, beta2), reason = settings.pop("betas")
+        settings |= {"beta1": Setting(beta1, reason), "beta2": Setting(beta2, "")}
+    inside = (key, *filter(None, [tool.options_key]))
+    block.entries |= {(*inside, option): setting for option, setting in settings.items()}
+    block.entries |= {
+        (key, each): Setting(config.section[each], "") for each in tool.call_keys if each in config.section
+    }
+    if clip and clip.value != config.run.max_grad_norm:
+        if tool.name == "llm-foundry":
+            block.entries[*tool.clip_key[:-1], "clipping_type"] = Setting(
+                "norm", "keep your other algorithms beside this"
+            )
+        block.entries[tool.clip_key] = clip
+    return block
+
+
+def _lay_out_flat(
+    config: TrainingConfig, tool: FlatTool, name: str, target: Recipe, settings: dict[str, Setting]
+) -> Block:
+    block, settings = Block(has_one_string="optimizer" in config.section), dict(settings)
     clip = settings.pop("max_grad_norm", None)
-    if layout.one_block:
-        block.entries["optimizer", "name"] = Setting(name, "")
-        block.entries |= {("optimizer", key): setting for key, setting in settings.items()}
-        if clip and clip.value != config.run.max_grad_norm:
-            path = ("algorithms", "gradient_clipping")
-            block.entries[*path, "clipping_type"] = Setting("norm", "keep your other algorithms beside this")
-            block.entries[*path, "clipping_threshold"] = clip
-        return block
-    name_key = next((key for key in layout.name_keys if key in config.section), layout.name_keys[0])
+    name_key = next((key for key in tool.name_keys if key in config.section), tool.name_keys[0])
     block.entries[name_key,] = Setting(name, "")
-    block.entries[layout.lr_key,] = settings.pop("lr")
+    block.entries[tool.lr_key,] = settings.pop("lr")
     if clip:
         block.entries["max_grad_norm",] = clip
     own_keys = {
         each.option: key
-        for key, each in layout.option_keys.items()
+        for key, each in reversed(list(tool.option_keys.items()))
         if each.needs in rule_defaults(target.rule)
     }
     if "beta1" in own_keys and "betas" in settings:
         (beta1, beta2), reason = settings.pop("betas")
         settings |= {"beta1": Setting(beta1, reason), "beta2": Setting(beta2, "")}
+    defaults = {**rule_defaults(target.rule), **target.options}
     for option, setting in settings.items():
         if option in own_keys:
             block.entries[own_keys[option],] = setting
-        elif layout.args_key:
-            block.entries[layout.args_key, option] = setting
-        elif setting.value != target.options.get(option, rule_defaults(target.rule)[option]):
-            block.notes.append(
-                f"This config has no key for {option}={setting.value!r} ({setting.reason}). "
-                "Pass it where you build the optimizer."
-            )
+        elif tool.args_key and (tool.passes_args or setting.value != defaults[option]):
+            block.entries[tool.args_key, option] = setting
+    if not (tool.passes_args or is_ravines(name)) and any(path[0] == tool.args_key for path in block.entries):
+        block.entries[name_key,] = Setting(f"ravine_{name}", "the tool's own would drop the arguments below")
     return block
 
 
 def _add_part_lrs(
-    block: Block, config: TrainingConfig, layout: Layout, stated: Mapping[str, Any], new_lr: float
+    block: Block, config: TrainingConfig, tool: FlatTool, stated: Mapping[str, Any], new_lr: float
 ) -> None:
-    """The rates of a diffusion model's parts keep their proportions."""
-    if not config.part_lrs:
-        return
-    factor = new_lr / config.options["lr"]
-    keys = [key for keys in layout.part_lr_keys.values() for key in keys if key in stated]
-    for key in keys:
-        old = stated[key]
-        new = [rounded(float(each) * factor) for each in (old if isinstance(old, list) else [old])]
-        block.entries[key,] = Setting(new if isinstance(old, list) else new[0], "in proportion")
-    if not keys or config.part_lrs["other"][0]:
-        reason = block.entries[layout.lr_key,].reason
-        block.entries[layout.lr_key,] = Setting(rounded(config.part_lrs["other"][0] * factor), reason)
+    """The rates of a model's parts keep their proportions."""
+    factor = new_lr / (config.options.get("lr") or new_lr)
+    keys = [key for key in tool.part_lr_keys if key in stated and "lr" in config.options]
+    for key in (*keys, tool.lr_key) if keys else ():
+        old = stated.get(key, tool.default_lr)
+        items = old if isinstance(old, list) else str(old).replace(",", " ").split()
+        new = [rounded(float(each) * factor) for each in items]
+        reason = block.entries[key,].reason if key == tool.lr_key else "in proportion"
+        if key != tool.lr_key or new[0]:
+            block.entries[key,] = Setting(new if isinstance(old, list) or len(new) > 1 else new[0], reason)
+    if "lr_groups" in config.part_lrs:
+        block.notes.append(f"Multiply each lr in lr_groups by {factor:.3g}.")
 
 
-def _notes(config: TrainingConfig, name: str, batch_ratio: float, needs_scale: bool) -> list[str]:
+def _notes(config: TrainingConfig, batch_ratio: float, needs_scale: bool) -> list[str]:
     run = config.run
     warmup = run.warmup_steps or (run.steps and run.warmup_fraction and run.steps * run.warmup_fraction)
     if run.has_warmup and not warmup and batch_ratio == 1:
@@ -165,8 +196,4 @@ def _notes(config: TrainingConfig, name: str, batch_ratio: float, needs_scale: b
         notes.append(f"Batch: {round(run.batch_size * batch_ratio):,} a step in place of {run.batch_size:,}.")
     if needs_scale:
         notes.append("LAMB's lr depends on the size of the weights: give their RMS with --weight-rms.")
-    if fold(name).startswith("ravine") and config.dialect in ("ai-toolkit", "transformers", "opennmt"):
-        notes.append(
-            f"{config.dialect} does not know this name: build the optimizer with ravine.from_config."
-        )
     return notes

@@ -16,7 +16,7 @@ def write_block(block: Block, syntax: str) -> str:
     """`syntax` is "yaml", "toml" or "json"."""
     tree = _nest(block)
     if syntax == "json":
-        return json.dumps(_values(tree), indent=2)
+        return json.dumps(_values(tree, block.has_one_string), indent=2)
     return "\n".join(_lines(tree, syntax == "toml"))
 
 
@@ -36,13 +36,14 @@ def _pairs(options: dict[str, Setting], quote: bool) -> list[str]:
     return [f"{key}={spell(each.value)}".replace(" ", "") for key, each in options.items()]
 
 
-def _values(tree: dict[str, Any]) -> dict[str, Any]:
+def _values(tree: dict[str, Any], has_one_string: bool = False) -> dict[str, Any]:
     plain: dict[str, Any] = {}
     for key, node in tree.items():
         if isinstance(node, Setting):
             plain[key] = node.value
         elif key == _LIST_KEY:
-            plain[key] = _pairs(node, quote=True)
+            pairs = _pairs(node, quote=True)
+            plain[key] = " ".join(pairs) if has_one_string else pairs
         else:
             plain[key] = ",".join(_pairs(node, quote=False)) if key == _STRING_KEY else _values(node)
     return plain

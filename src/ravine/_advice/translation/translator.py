@@ -12,8 +12,8 @@ from ravine import _rules as rules
 from ravine._advice.translation.measure import SETTLED_STEPS, measure, trainable
 from ravine._advice.translation.source import NO_MATRIX, Source, adamw_lr, decay_per_step, family_of
 from ravine._advice.translation.targets import TARGETS, Plan, Setting, rounded
-from ravine._config.lookup import find_recipe
-from ravine._config.recipes import Recipe, rule_defaults
+from ravine._config.names import NATIVE, find_recipe
+from ravine._config.recipes import Dialect, Recipe, rule_defaults
 from ravine._optimizer.options import POSITIVE
 
 _TARGET_RULES = (rules.AdamW, rules.Lion, rules.Lamb, rules.Adafactor, rules.Prodigy, rules.Muon)
@@ -88,8 +88,8 @@ def translate(optimizer: Optimizer, to: str, *, batch_ratio: float = 1.0) -> Tra
     return Translation(translator.settings(), notes, new_groups)
 
 
-def find_target(name: str, dialect: str | None = None) -> Recipe:
-    recipe = find_recipe(name, dialect)
+def find_target(name: str, table: Dialect = NATIVE) -> Recipe:
+    recipe = find_recipe(name, table)
     if recipe.rule not in (*_TARGET_RULES, rules.AdaLRLion, rules.ClipLion):
         choices = ", ".join(rule.__name__.lower() for rule in _TARGET_RULES)
         raise ValueError(f"Cannot translate to {name!r}. Choose from: {choices}, or a form such as lion8bit.")

@@ -1,0 +1,62 @@
+"""One file for each tool, with all that ravine knows of its names and configs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ravine._config.names import NATIVE, UnknownNameError, fold, name_families, spelling
+from ravine._config.recipes import Dialect
+from ravine._config.tools.ai_toolkit import AiToolkit
+from ravine._config.tools.axolotl import Axolotl
+from ravine._config.tools.base import Tool
+from ravine._config.tools.deepspeed import DeepSpeed
+from ravine._config.tools.diffusers import Diffusers
+from ravine._config.tools.hydra import Hydra
+from ravine._config.tools.kohya import Kohya
+from ravine._config.tools.lightning import Lightning
+from ravine._config.tools.llama_factory import LlamaFactory
+from ravine._config.tools.llm_foundry import LlmFoundry
+from ravine._config.tools.opennmt import OpenNmt
+from ravine._config.tools.torchtitan import Torchtitan
+from ravine._config.tools.torchtune import Torchtune
+from ravine._config.tools.transformers import Transformers
+from ravine._optimizer.options import suggest
+
+TOOLS: dict[str, Tool] = {
+    kind.name: kind()
+    for kind in (
+        *(AiToolkit, Kohya, Transformers, LlmFoundry, OpenNmt, Axolotl, LlamaFactory),
+        *(Diffusers, DeepSpeed, Torchtitan, Torchtune, Hydra, Lightning),
+    )
+}
+
+
+def find_tool(dialect: str) -> Tool:
+    for name, tool in TOOLS.items():
+        if fold(name) == fold(str(dialect)):
+            return tool
+    raise ValueError(f"Unknown dialect {dialect!r}. {suggest(str(dialect), TOOLS)}")
+
+
+def names_of(dialect: str | None) -> Dialect:
+    return NATIVE if dialect is None else find_tool(dialect).names
+
+
+def names(dialect: str | None = None) -> list[str]:
+    """Every name that `create` takes in this dialect, the `8bit` and `4bit` forms included.
+
+    Each is listed in one spelling: case, `_` and `-` do not matter.
+    """
+    return sorted((name for family in name_families(names_of(dialect)) for name in family), key=fold)
+
+
+@contextmanager
+def pointing_to_dialects() -> Iterator[None]:
+    """Turns an unknown name into the dialect that has it, if there is one."""
+    try:
+        yield
+    except UnknownNameError as error:
+        if owner := next((name for name, tool in TOOLS.items() if spelling(error.name, tool.names)), None):
+            raise ValueError(
+                f"The optimizer name {error.name!r} belongs to another dialect: pass dialect={owner!r}."
+            ) from None
+        raise

@@ -1,0 +1,56 @@
+"""What the classes of other optimizer packages mean, for the tools that build them."""
+
+from dataclasses import replace
+
+from ravine._config.names import OWN
+from ravine._config.recipes import Recipe, choice, implementation_detail, switch
+
+DECOUPLED_ADAM = OWN["adam"].using(decoupled_weight_decay=True)
+# As trainers build it: they pass an lr whether or not the user has chosen one.
+ADAFACTOR = replace(OWN["adafactor"], relative_step_drops_lr=True)
+ROUNDING = switch(on={"weight_rounding": "stochastic"}, off={"weight_rounding": "nearest"})
+TORCHAO_ADAMW = OWN["adamw"].translating(block_size=implementation_detail, bf16_stochastic_round=ROUNDING)
+
+
+def bnb(recipe: Recipe, state_format: str, *, paged: bool = False) -> Recipe:
+    """A class of bitsandbytes."""
+    return replace(recipe.using(state_format=state_format), paged=paged).translating(
+        min_8bit_size=implementation_detail,
+        block_wise=implementation_detail,
+        is_paged=implementation_detail,
+        # Its classes fix their width by name, and take 32 as "no change".
+        optim_bits=choice({"8": {"state_format": "8bit"}, "32": {}}),
+        percentile_clipping=choice({"100": {}}, "Clip with max_grad_norm instead."),
+    )
+
+
+BNB_CLASSES = {
+    "AdamW8bit": bnb(OWN["adamw"], "8bit"),
+    "Lion8bit": bnb(OWN["lion"], "8bit"),
+    "AdEMAMix8bit": bnb(OWN["ademamix"], "8bit"),
+    "Adam8bit": bnb(DECOUPLED_ADAM, "8bit"),
+    "PagedAdam8bit": bnb(DECOUPLED_ADAM, "8bit", paged=True),
+    "PagedAdamW": bnb(OWN["adamw"], "fp32", paged=True),
+    "PagedAdamW8bit": bnb(OWN["adamw"], "8bit", paged=True),
+    "PagedAdamW32bit": bnb(OWN["adamw"], "fp32", paged=True),
+    "PagedLion8bit": bnb(OWN["lion"], "8bit", paged=True),
+    "PagedAdEMAMix8bit": bnb(OWN["ademamix"], "8bit", paged=True),
+}
+
+CLASS_PATHS = {
+    **{f"bitsandbytes.optim.{name}": recipe for name, recipe in BNB_CLASSES.items()},
+    **{f"torch.optim.{name}": OWN[name.lower()] for name in ("Adam", "AdamW", "SGD", "Adagrad", "Muon")},
+    **{f"torchao.optim.AdamW{bits}": TORCHAO_ADAMW.using(state_format=bits) for bits in ("8bit", "4bit")},
+    "lion_pytorch.Lion": OWN["lion"],
+    "prodigyopt.Prodigy": OWN["prodigy"],
+    "dadaptation.DAdaptAdam": OWN["dadapt_adam"],
+    "dadaptation.DAdaptLion": OWN["dadapt_lion"],
+    "schedulefree.AdamWScheduleFree": OWN["schedule_free_adamw"],
+    **dict.fromkeys(
+        ["transformers.Adafactor", "transformers.optimization.Adafactor"], Recipe(OWN["adafactor"].rule)
+    ),
+}
+LACKING_CLASSES = {
+    **dict.fromkeys(["torch.optim.Adafactor", "pytorch_optimizer.CAME"], "Adafactor"),
+    "prodigyplus.ProdigyPlusScheduleFree": "Prodigy",
+}

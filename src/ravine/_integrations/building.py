@@ -1,0 +1,85 @@
+"""Builds the optimizer that a config asks for, with all that a config can switch on."""
+
+import re
+import weakref
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from ravine._advice.doctor.unattended import watch
+from ravine._config.choices import Choice
+from ravine._config.documents import ConfigSource
+from ravine._config.factory import Parameters, announce, build
+from ravine._config.grouping import Group, require_module
+from ravine._config.reading import read_config
+from ravine._optimizer.base import RuleOptimizer
+from ravine._optimizer.left_out import LeftOutWatch
+
+# What was last built from a name in a config, for the logs of the trainers that do not show their optimizer.
+_latest: list[weakref.ref[RuleOptimizer]] = []
+
+
+def build_for_config(choice: Choice, params: Parameters, groups: list[Group] | None = None) -> RuleOptimizer:
+    return started(build(choice, params, groups), choice.doctor, params)
+
+
+def started(optimizer: RuleOptimizer, doctor: bool | str, params: Any) -> RuleOptimizer:
+    if doctor:
+        watch(optimizer, params if isinstance(params, nn.Module) else nn.Module(), page_of(doctor))
+    _latest[:] = [weakref.ref(optimizer)]
+    return optimizer
+
+
+def page_of(doctor: bool | str) -> str | None:
+    return doctor if isinstance(doctor, str) else None
+
+
+def unwrapped(optimizer: Any) -> RuleOptimizer | None:
+    """ravine's optimizer inside the wrappers of accelerate, Lightning and DeepSpeed."""
+    while optimizer is not None and not isinstance(optimizer, RuleOptimizer):
+        optimizer = getattr(optimizer, "optimizer", None)
+    return optimizer
+
+
+def watch_for_left_out(optimizer: Any, model: nn.Module) -> None:
+    if (own := unwrapped(optimizer)) and not own._left_out:
+        own._left_out = LeftOutWatch(model)
+
+
+def step_size(optimizer: Any) -> dict[str, float]:
+    """For a trainer's logs. Like the lr that trainers log, it is the first group's."""
+    own = unwrapped(optimizer)
+    return {"effective_lr": own.effective_lr()[0]} if own and own.param_groups else {}
+
+
+def latest_step_size() -> dict[str, float]:
+    return step_size(_latest[0]() if _latest else None)
+
+
+def from_config(config: ConfigSource, model: Parameters, *, dialect: str | None = None) -> RuleOptimizer:
+    """Build the optimizer that a whole training config describes.
+
+    Schedules and clipping that the tool's training loop applies are left to your loop. Nothing in the
+    config is evaluated or imported.
+
+    Args:
+        config: the path of a YAML, TOML or JSON file, or a mapping (an OmegaConf one too).
+        model: the module to train; or parameters, if the config picks none by name.
+        dialect: the tool that the config was written for, as in `create`. By default the keys tell.
+    """
+    found = read_config(config, dialect)
+    groups, remarks = found.tool.groups(found, model)
+    frozen: list[Tensor] = []
+    for pattern in found.frozen:
+        named = require_module(model, "disable_grad").named_parameters()
+        matches = [param for name, param in named if re.search(pattern, name)]
+        frozen += matches
+        remarks = [*remarks, *([] if matches else [f"disable_grad {pattern!r} matches no parameter."])]
+    choice = replace(found.choice, options=found.options, notices=found.notices)
+    optimizer = build_for_config(choice, model, groups)
+    # Last, so that a refused config leaves the model as it was.
+    for param in frozen:
+        param.requires_grad_(False)
+    announce(map(UserWarning, remarks))
+    return optimizer
