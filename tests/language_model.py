@@ -8,6 +8,8 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+import ravine
+
 TEXTS = [f"{a} times {b} is {a * b}." for a in range(11, 19) for b in range(11, 15)]
 ON_CPU = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True, "logging_steps": 1}
 
@@ -72,3 +74,23 @@ def assert_learns_and_resumes(train, folder, rule, weights_file="adapter_model.s
     saved = torch.load(resumed / "checkpoint-6/optimizer.pt", weights_only=True)
     assert {group["ravine_rule"] for group in saved["param_groups"]} == {rule}
     return saved
+
+
+def assert_has_the_groups_of(saved, config, lora=None):
+    """The tool has made the groups of the checkpoint `saved`, and from_config makes them from the
+    YAML alone."""
+    model = LlamaForCausalLM.from_pretrained(config.get("base_model") or config["model_name_or_path"])
+    if lora:
+        from peft import get_peft_model
+
+        model = get_peft_model(model, lora)
+    optimizer = ravine.from_config(config, model)
+
+    def summary(groups):
+        keys = ("weight_decay", "betas", "state_format", "caution")
+        return [
+            (len(each["params"]), each.get("initial_lr", each["lr"]), *map(each.get, keys)) for each in groups
+        ]
+
+    assert summary(optimizer.param_groups) == summary(saved["param_groups"])
+    optimizer.load_state_dict(saved)

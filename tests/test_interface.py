@@ -43,6 +43,8 @@ def interface():
         yield f"{name}{signature(exported := getattr(ravine, name))}"
         if inspect.isclass(exported):
             yield from members(name, exported, [RuleOptimizer])
+    # Made when they are first asked for, as is a class for each of `names()`.
+    yield f"LightningCallback{signature(ravine.LightningCallback)}"
     for cls in RETURNED:
         yield from members(cls.__name__, cls, [dict])
     yield "Finding.kind: " + " ".join(typing.get_args(Kind))

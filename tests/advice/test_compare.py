@@ -222,3 +222,34 @@ def test_a_fault_in_the_users_task_keeps_its_traceback(tmp_path, monkeypatch):
     (tmp_path / "my_broken_task.py").write_text("def task():\n    return int('many')\n")
     result = CliRunner().invoke(app, ["compare", "--task", f"{tmp_path / 'my_broken_task.py'}:task"])
     assert "my_broken_task.py" in "".join(traceback.format_exception(result.exception))
+
+
+def test_any_optimizer_by_class_function_or_path():
+    def function(params, lr):
+        return torch.optim.RMSprop(params, lr=lr, momentum=0.5, centered=True)
+
+    specs = [
+        (torch.optim.RMSprop, {"lr": 2e-3, "momentum": 0.5, "centered": True}),
+        (function, {"lr": 2e-3}),
+        "torch.optim.RMSprop:lr=2e-3,momentum=0.5,centered=true",
+        "schedulefree.AdamWScheduleFree:lr=3e-3,betas=0.9,0.999",
+        "schedule_free_adamw",
+    ]
+    _, by_class, by_function, by_path, theirs, ours = ravine.compare(specs, regression()).results
+    assert by_class.curve == by_function.curve == by_path.curve
+    assert by_class.state_bytes == 3 * 4 * 64 * 65 + 8
+    assert theirs.curve == pytest.approx(ours.curve, rel=1e-4)
+    assert 1e-2 in ravine.compare([torch.optim.RMSprop], regression(), sweep=True).results[1].trials
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("nowhere.Lion", "Cannot import the optimizer nowhere.Lion"),
+        ("os.system", "not a subclass of torch.optim.Optimizer"),
+        ("torch.optim.RMSprop:rl=1", "Cannot build torch.optim.RMSprop:rl=1"),
+    ],
+)
+def test_a_wrong_path_or_option_is_refused_before_any_run(spec, message):
+    with pytest.raises(ValueError, match=message):
+        ravine.compare([spec], regression())

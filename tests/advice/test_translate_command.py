@@ -1,11 +1,14 @@
+import ast
 import json
 import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
+from language_model import tiny_gpt
 from typer.testing import CliRunner
 
+import ravine
 from ravine._advice.check import check_config
 from ravine._cli.app import app
 from ravine._config.reading import read_config
@@ -40,7 +43,16 @@ def pasted(path, output):
 
 @pytest.mark.parametrize("target", ["adamw", "lion", "lion8bit", "lamb", "adafactor", "prodigy", "muon"])
 @pytest.mark.parametrize(
-    "sample", ["ai_toolkit.yaml", "kohya.toml", "trainer.yaml", "llm_foundry.yaml", "composer.yaml"]
+    "sample",
+    [
+        "ai_toolkit.yaml",
+        "kohya.toml",
+        "trainer.yaml",
+        "llm_foundry.yaml",
+        "composer.yaml",
+        "torchtune.yaml",
+        "deepspeed.json",
+    ],
 )
 def test_the_block_reads_back_as_a_sound_config_of_the_target(sample, target):
     config = pasted(SAMPLES / sample, translate(SAMPLES / sample, "--to", target))
@@ -133,3 +145,33 @@ def test_errors_are_one_message(arguments, message):
     result = CliRunner().invoke(app, ["translate", str(SAMPLES / arguments[0]), *arguments[1:]])
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    "target", ["adamw", "lion8bit", "Lion-32bit", "lamb", "adafactor", "prodigy4bit", "muon"]
+)
+def test_trainer_takes_the_output(target, tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    output = translate(SAMPLES / "trainer.yaml", "--to", target)
+    block, expected = yaml.safe_load(output), pasted(SAMPLES / "trainer.yaml", output)
+    assert ("ravine run" in output) == block["optim"].startswith("ravine_")
+    ravine.patch_trainers()
+    optimizer = Trainer(tiny_gpt(), TrainingArguments(tmp_path, use_cpu=True, **block)).create_optimizer()
+    assert expected.rule.__name__ in type(optimizer).__name__
+    assert optimizer.param_groups[0]["lr"] == expected.values["lr"]
+
+
+@pytest.mark.parametrize(
+    ("target", "name"), [("lamb8bit", "ravine.Lamb8bit"), ("lion_8bit", "Lion8bit"), ("muon", "ravine.Muon")]
+)
+def test_kohya_can_call_the_output(target, name):
+    block = tomllib.loads(translate(SAMPLES / "kohya.toml", "--to", target))
+    options = {
+        key: ast.literal_eval(value) for key, value in (each.split("=") for each in block["optimizer_args"])
+    }
+    assert block["optimizer_type"] == name
+    built = getattr(ravine, name.removeprefix("ravine."))(
+        tiny_gpt().parameters(), lr=block["learning_rate"], **options
+    )
+    assert built.defaults["weight_decay"] == options["weight_decay"]

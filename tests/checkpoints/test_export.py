@@ -187,3 +187,50 @@ def test_schedule_free_in_evaluation_mode():
     theirs = handed_back(case, ours)
     assert not theirs.param_groups[0]["train_mode"]
     assert_follows(*go_on(theirs, ours), case.tolerance)
+
+
+@pytest.mark.parametrize("name", ["AdamW8bit", "Lion8bit", "AdEMAMix8bit"])
+def test_bitsandbytes_goes_on_from_8bit_codes(name):
+    import bitsandbytes
+
+    def steps(optimizer, seeds):
+        for seed in seeds:
+            for param in params_of(optimizer):
+                param.grad = 1 + torch.randn(param.shape, generator=torch.Generator().manual_seed(seed))
+            optimizer.step()
+
+    def build(rule, **options):
+        return rule(
+            [torch.ones(shape, requires_grad=True) for shape in ((64, 128), (100, 77), (7,))], **options
+        )
+
+    ours = build(getattr(ravine, name), lr=1e-2, weight_decay=0.1)
+    steps(ours, range(5))
+    exported, theirs = (
+        through_a_file(ours.export_state_dict(to="bitsandbytes")),
+        build(getattr(bitsandbytes.optim, name)),
+    )
+    steps(theirs, [0])
+    expected = torch.optim.Optimizer.state_dict(theirs)
+    for key in (0, 2):
+        assert layout(exported)[key] == layout(expected)[key]
+    for book in {"qmap1", "qmap2"} & expected["state"][0].keys():
+        torch.testing.assert_close(exported["state"][0][book], expected["state"][0][book])
+    theirs.load_state_dict(exported)
+    start = [param.detach().clone() for param in params_of(ours)]
+    for param, value in zip(params_of(theirs), start, strict=True):
+        param.data.copy_(value)
+    steps(ours, range(5, 8))
+    steps(theirs, range(5, 8))
+    assert_follows(params_of(theirs), params_of(ours), start, 0.1, 0.02)
+    ours.load_state_dict(theirs.state_dict())
+
+
+def test_what_bitsandbytes_lacks_is_refused():
+    params = [torch.ones(4, requires_grad=True)]
+    with pytest.raises(ValueError, match="exports no Prodigy to bitsandbytes"):
+        ravine.Prodigy(params).export_state_dict(to="bitsandbytes")
+    with pytest.raises(ValueError, match="has no caution=True"):
+        ravine.Lion(params, caution=True).export_state_dict(to="bitsandbytes")
+    with pytest.raises(ValueError, match="Did you mean 'bitsandbytes'"):
+        ravine.Lion(params).export_state_dict(to="bitsandbites")

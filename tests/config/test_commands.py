@@ -66,3 +66,41 @@ def test_memory_shows_every_rule_by_default():
 )
 def test_bad_input_gets_one_message(arguments, message):
     assert message in run(*arguments, status=2)
+
+
+@pytest.mark.parametrize("targets", [None, "all-linear", ["c_attn"]])
+def test_memory_of_a_models_config_equals_what_is_allocated(targets, tmp_path):
+    from language_model import tiny_gpt
+    from peft import LoraConfig, get_peft_model
+
+    model = tiny_gpt().bfloat16()
+    model.save_pretrained(tmp_path)
+    lora = ["--lora-rank", "64"] * bool(targets) + ["--lora-targets", "c_attn"] * (targets == ["c_attn"])
+    [row] = json.loads(run("memory", str(tmp_path), "adamw8bit", "--json", *lora))
+    if targets:
+        model = get_peft_model(model, LoraConfig(r=64, target_modules=targets, fan_in_fan_out=True))
+    optimizer = ravine.create("adamw8bit", model)
+    optimizer.init_state()
+    saved = optimizer.state_dict()["state"].values()
+    assert row["state"] == sum(each.nbytes for own in saved for each in own.values() if torch.is_tensor(each))
+    assert row["weights"] == sum(param.nbytes for param in model.parameters())
+    assert row["gradients"] == sum(param.nbytes for param in model.parameters() if param.requires_grad)
+    assert ("adapters" in run("memory", str(tmp_path / "config.json"), *lora)) == bool(targets)
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "message"),
+    [
+        ({"model_type": "novel"}, [], "does not know"),
+        ({"model_type": "gpt2", "n_layer": 10**9}, [], "the limit is 4,096"),
+        ({"model_type": "gpt2", "n_layer": 1}, ["--lora-rank", "4", "--lora-targets", "q"], "It has c_attn"),
+        ({"model_type": "gpt2", "n_layer": 1}, ["--lora-targets", "c_attn"], "needs both --lora-rank"),
+    ],
+)
+def test_memory_refuses_a_model_that_it_cannot_size(settings, arguments, message, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    assert message in run("memory", str(tmp_path), *arguments, status=2)
+
+
+def test_run_names_a_missing_program():
+    assert "There is no program 'trll'" in run("run", "trll", "sft", "--help", status=2)

@@ -15,8 +15,9 @@ from transformers.optimization import Adafactor
 from transformers.training_args import OptimizerNames
 
 import ravine
+from ravine._config.tools import TOOLS
 
-DIALECTS = ["ai-toolkit", "kohya", "transformers", "llm-foundry", "opennmt"]
+DIALECTS = list(TOOLS)
 FIXED_LR = {"relative_step": False, "scale_parameter": False}
 COMPOSER_LAMB = {"weight_decay": 0.1, "clamp_value": 5, "debias": True, "adam": False}
 
@@ -66,7 +67,7 @@ def test_a_name_means_what_its_ecosystem_builds(dialect, name, given, peer, peer
 def test_every_listed_name_builds(dialect):
     model = small_model()
     built = {name: ravine.create(name.swapcase(), model, dialect=dialect) for name in ravine.names(dialect)}
-    assert {ravine.Muon, ravine.ScheduleFreeAdamW, ravine.AdEMAMix, ravine.Lamb} <= set(
+    assert {ravine.Prodigy, ravine.ScheduleFreeAdamW, ravine.AdEMAMix, ravine.Lamb} <= set(
         map(type, built.values())
     )
     for name, optimizer in built.items():

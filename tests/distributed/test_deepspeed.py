@@ -9,6 +9,8 @@ import torch.distributed as dist
 from table import RULES, assert_equal, assert_follows, gradient
 from torch import nn
 
+import ravine
+
 CONFIGS = {
     "no ZeRO": {},
     "stage 1": {"zero_optimization": {"stage": 1, "reduce_bucket_size": 10_000}},
@@ -31,7 +33,7 @@ def build(model, rule, **options):
     return RULES[rule].build([{"params": vectors, **first}, {"params": matrices}], **options)
 
 
-def engine_for(config, rule, **options):
+def engine_for(config, rule, named=None, **options):
     rank = str(dist.get_rank())
     os.environ.update(DS_ACCELERATOR="cpu", RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(dist.get_world_size()))
     import deepspeed
@@ -44,6 +46,10 @@ def engine_for(config, rule, **options):
         "zero_allow_untested_optimizer": True,
         "gradient_clipping": 0,
     }
+    if named:
+        ravine.patch_trainers()
+        settings = common | CONFIGS[config] | named | {"zero_allow_untested_optimizer": False}
+        return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=settings)[0]
     return deepspeed.initialize(
         model=model, optimizer=build(model, rule, **options), config=common | CONFIGS[config]
     )[0]
@@ -120,3 +126,39 @@ def _averaging_a_copy():
 
 def test_schedule_free_is_refused_wherever_it_would_average_a_copy_of_the_weights(ranks):
     ranks[2].run(_averaging_a_copy)
+
+
+def _by_type(config, block, folder):
+    monitor = {"csv_monitor": {"enabled": True, "output_path": str(folder), "job_name": "log"}}
+    settings = {"optimizer": block, **monitor}
+    plain = ravine.from_config(settings | {"train_micro_batch_size_per_gpu": 8}, model := network())
+    for step in range(5):
+        plain.zero_grad()
+        loss_of(model, step).backward()
+        plain.step()
+    first, second = (engine_for(config, None, settings) for _ in range(2))
+    fit(first, range(3))
+    first.save_checkpoint(folder)
+    second.load_checkpoint(folder)
+    unbroken = fit(first, range(3, 5))
+    assert_equal(fit(second, range(3, 5)), unbroken)
+    assert_follows(unbroken, list(model.parameters()), network().parameters(), 1e-4, flips=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("config", "block"),
+    [
+        ("stage 2", {"type": "ravine_lion", "params": {"lr": 2e-3, "weight_decay": 0.1}}),
+        ("no ZeRO", {"type": "ravine_muon8bit", "params": {"lr": 2e-3}}),
+    ],
+)
+def test_a_type_in_the_config_trains_logs_and_resumes(ranks, config, block, tmp_path):
+    ranks[2].run(_by_type, config, block, tmp_path)
+    assert (tmp_path / "log/Train_Samples_effective_lr.csv").read_text().splitlines()[-1].endswith(",0.002")
+    assert (tmp_path / "log/Train_Samples_grad_norm.csv").exists() == (config == "stage 2")
+
+
+@pytest.mark.parametrize("options", [{}, {"adam_w_mode": False}, {"weight_decay": 0.2, "betas": [0.8, 0.9]}])
+def test_its_adam_is_read_as_it_builds_it(ranks, options, tmp_path):
+    block = {"type": "Adam", "params": {"lr": 2e-3, "torch_adam": True, **options}}
+    ranks[1].run(_by_type, "no ZeRO", block, tmp_path)

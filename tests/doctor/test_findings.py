@@ -192,3 +192,53 @@ def test_a_layer_that_never_gets_a_gradient_is_left_out_but_a_rarely_used_one_is
     assert [(each.kind, each.layers) for each in doctor.report().findings] == [
         ("parameters_left_out", ("unused.weight",))
     ]
+
+
+@pytest.mark.parametrize("rule", [torch.optim.AdamW, ravine.Lion])
+def test_at_lr_1_the_usual_decay_is_not_blamed(rule):
+    found = kinds(examine(rule, lr=1.0, weight_decay=0.01)[0])
+    assert found[0] == "lr_too_high"
+    assert "decay_too_strong" not in found
+
+
+@pytest.mark.parametrize("clearing", ["never", "to none", "in place", "after another pass"])
+def test_a_forgotten_zero_grad(clearing):
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    doctor = ravine.Doctor(optimizer, model)
+    for step in range(60):
+        if clearing == "after another pass":  # as a GAN's critic gets from the generator's loss
+            loss_on(model, step).backward()
+        if clearing != "never":
+            optimizer.zero_grad(set_to_none=clearing == "to none")
+        for part in range(2):
+            (loss := loss_on(model, 2 * step + part)).backward()
+        optimizer.step()
+        doctor.record(loss)
+    assert kinds(doctor.report()) == (["gradients_not_zeroed"] if clearing == "never" else [])
+
+
+@pytest.mark.parametrize(("length", "expected"), [(30, ["schedule_ended"]), (120, [])])
+def test_a_schedule_that_reaches_zero_early(length, expected):
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    doctor = ravine.Doctor(optimizer, model)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=length)
+    train(model, optimizer, 120, doctor, schedule=schedule)
+    assert kinds(doctor.report()) == expected
+    assert all(each.evidence["first_step"] == 31 for each in doctor.report().findings)
+
+
+def test_lamb_on_a_matrix_that_starts_at_zero():
+    def run(**options):
+        model = network()
+        nn.init.zeros_(model[4].weight)
+        optimizer = ravine.Lamb(model.parameters(), lr=5e-3, **options)
+        doctor = ravine.Doctor(optimizer, model)
+        return train(model, optimizer, 100, doctor), doctor.report()
+
+    loss, report = run()
+    assert (kinds(report), report.findings[0].layers) == (["zero_start"], ("4.weight",))
+    cured_loss, cured = run(**report.findings[0].settings)
+    assert cured_loss < 0.7 * loss
+    assert "zero_start" not in kinds(cured)

@@ -51,7 +51,7 @@ from composer.loggers import InMemoryLogger
 from composer.models import HuggingFaceModel
 from composer.optim import DecoupledSGDW, LinearWithWarmupScheduler
 from llmfoundry import registry
-from llmfoundry.utils.builders import build_composer_model, build_optimizer, build_scheduler
+from llmfoundry.utils.builders import build_callback, build_composer_model, build_optimizer, build_scheduler
 from torch_optimizer import Lamb
 
 MPT_CONFIG = """
@@ -89,7 +89,7 @@ def batches(masked=False):
     )
 
 
-def fit(model, optimizer, scheduler, loader, folder=None, resume=None):
+def fit(model, optimizer, scheduler, loader, folder=None, resume=None, callbacks=()):
     """The final weights, and each logged metric's values."""
     logger = InMemoryLogger()
     Trainer(
@@ -98,7 +98,7 @@ def fit(model, optimizer, scheduler, loader, folder=None, resume=None):
         schedulers=scheduler,
         train_dataloader=loader,
         max_duration="8ba",
-        callbacks=[OptimizerMonitor(batch_log_interval=2)],
+        callbacks=[OptimizerMonitor(batch_log_interval=2), *callbacks],
         loggers=[logger],
         save_folder=folder and str(folder),
         save_interval="4ba",
@@ -200,3 +200,11 @@ def test_each_entry_point_builds_what_its_name_means_and_shadows_nothing():
         assert isinstance(built, type(expected))
         assert built.defaults == expected.defaults == copy.deepcopy(built).defaults
     assert registry.optimizers.get("decoupled_lionw").__module__.startswith("llmfoundry")
+
+
+def test_the_callback_logs_the_step_size_and_runs_the_doctor(capsys):
+    callback = build_callback("ravine", {"doctor": True})
+    _, metrics = fit_mpt("ravine_prodigy", {"lr": 1.0, "d0": 1e-3, "weight_decay": 0}, callbacks=[callback])
+    assert 0 < metrics["effective_lr"][3] < 0.1
+    assert metrics["l2_norm/grad/global"][0] > 0
+    assert "Prodigy, 8 steps" in capsys.readouterr().out

@@ -21,6 +21,7 @@ from ravine._demo.text import text_task
 
 _NAMES_HELP = (
     "Optimizers, each with any settings of yours: lion:lr=3e-4,betas=0.9,0.99. "
+    "Other packages' go by their path: torch.optim.RMSprop:lr=1e-3. "
     f"The baseline is named torch. Default: {' '.join(DEFAULT_NAMES)}."
 )
 _STEPS_HELP = f"Steps a run. Default: {comparison.DEMO_STEPS} or your task's; a third of that in a sweep."

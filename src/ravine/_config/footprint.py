@@ -1,10 +1,12 @@
 """How many bytes of state a name keeps for each weight, as the engine would lay them out."""
 
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from ravine._config.factory import create
 from ravine._engine.layout import torch_dtype
@@ -38,3 +40,16 @@ def footprint(name: str, dtype: torch.dtype, dialect: str | None = None, **optio
         state: width for state, width in bits.items() if width > _FORMAT_BITS.get(group["state_format"], 64)
     }
     return Footprint(optimizer.defaults, layout.state_bytes() / weight.numel(), wider)
+
+
+def state_bytes(name: str, model: nn.Module, **options: Any) -> tuple[str, int]:
+    """The state format, and the bytes of state for this model's trainable parameters."""
+    with warnings.catch_warnings(action="ignore"):
+        optimizer = create(name, model, **options)
+    total = 0
+    for group in optimizer.param_groups:
+        trainable = [param for param in group["params"] if param.requires_grad]
+        counts = Counter((param.shape, param.dtype) for param in trainable)
+        for kind, param in {(param.shape, param.dtype): param for param in trainable}.items():
+            total += counts[kind] * optimizer._layout(param, group).state_bytes()
+    return optimizer.defaults.get("state_format", "auto"), total

@@ -63,7 +63,7 @@ class Comparison:
 
 
 def compare(
-    optimizers: Iterable[EntrySpec] | Mapping[str, Mapping[str, Any]] | None = None,
+    optimizers: Iterable[EntrySpec] | Mapping[Any, Mapping[str, Any]] | None = None,
     task: Task | None = None,
     *,
     steps: int | None = None,
@@ -80,6 +80,8 @@ def compare(
     Args:
         optimizers: Names for `ravine.create`, each alone, as "lion:lr=3e-4" or as `("lion", {"lr": 3e-4})`.
             Options that are not given have values that suit the default task. "torch" names the baseline.
+            Any other optimizer is given as its class, as a function of the parameters and the options, or
+            by its path: "torch.optim.RMSprop:lr=1e-3". It keeps its own defaults, but for weight decay.
         task: By default a small GPT on the text of Python's documentation.
         steps: The length of each run. By default the task's, or a third of that in a sweep.
         sweep: Looks for each optimizer's best lr, in steps of a factor of 3.
@@ -104,25 +106,30 @@ def compare(
         weight_dtype=weight_dtype,
         bar=progress_bar(visible=progress),
     )
-    trainable_weights = _try_building(task, entries, sweep)
+    entries, trainable_weights = _try_building(task, entries, sweep)
     with trainer.bar:
         results = [trainer.sweep(entry) if sweep else trainer.run(entry) for entry in entries]
     return Comparison(results, task.steps, trainable_weights)
 
 
-def _try_building(task: Task, entries: list[Entry], sweep: bool) -> int:
-    """Refuses a wrong option before the first run, and counts the trainable weights."""
+def _try_building(task: Task, entries: list[Entry], sweep: bool) -> tuple[list[Entry], int]:
+    """Refuses a wrong option before the first run. Gives each entry's lr, and counts the
+    trainable weights."""
     with torch.random.fork_rng():
         model = new_model(task)
         if new_model(task) is model:
             raise ValueError(
                 "The task's build_model returned the same model twice: each run needs a new one."
             )
+    checked = []
     for entry in entries:
-        entry.build(model)
+        optimizer = entry.build(model)
+        if sweep and entry.builder and "lr" not in entry.options:
+            entry = entry.with_lr(optimizer.defaults.get("lr") or 0.0)
+        checked.append(replace(entry, is_schedule_free=hasattr(optimizer, "eval")))
         if sweep and not _stated_lr(entry):
             raise ValueError(f"{entry.label} has no lr to sweep from. Give one above 0, or leave it out.")
-    return sum(param.numel() for param in model.parameters() if param.requires_grad)
+    return checked, sum(param.numel() for param in model.parameters() if param.requires_grad)
 
 
 def _stated_lr(entry: Entry) -> float | None:

@@ -1,8 +1,12 @@
 """The optimizers of a comparison: their names, default settings and the user's changes."""
 
+import contextlib
+import inspect
+import pkgutil
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +15,11 @@ from torch.optim import Optimizer
 
 from ravine import _rules as rules
 from ravine._config.factory import create
-from ravine._config.names import find_recipe, fold
+from ravine._config.names import find_recipe, fold, is_ravines
 from ravine._optimizer.options import DECAY_RATE, NON_NEGATIVE, Parser, parse_flag, several, suggest
 
-EntrySpec = str | tuple[str, Mapping[str, Any]]
+Builder = Callable[..., Optimizer]
+EntrySpec = str | Builder | tuple[str | Builder, Mapping[str, Any]]
 
 BASELINE = "torch.optim.AdamW"
 DEFAULT_NAMES = ("adamw", "adamw8bit", "lion", "lamb", "adafactor", "prodigy")
@@ -54,24 +59,32 @@ class Entry:
     name: str
     label: str
     options: Mapping[str, Any]
+    # For an optimizer that is not built by its name.
+    builder: Builder | None = None
+    is_schedule_free: bool = False
 
     def build(self, model: nn.Module) -> Optimizer:
-        if self.name == BASELINE:
-            trainable = [param for param in model.parameters() if param.requires_grad]
-            return torch.optim.AdamW(trainable, **{"fused": True, **self.options})
-        return create(self.name, model, **self.options)
-
-    @property
-    def is_schedule_free(self) -> bool:
-        return self.name != BASELINE and find_recipe(self.name).rule is rules.ScheduleFreeAdamW
+        if self.builder is None:
+            return create(self.name, model, **self.options)
+        try:
+            optimizer = self.builder(
+                [each for each in model.parameters() if each.requires_grad], **self.options
+            )
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Cannot build {self.label}: {error}") from error
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                f"{self.label} must give a torch.optim.Optimizer, not {type(optimizer).__name__}."
+            )
+        return optimizer
 
     def with_lr(self, lr: float) -> "Entry":
         return replace(self, options={**self.options, "lr": lr})
 
 
-def read_entries(specs: Iterable[EntrySpec] | Mapping[str, Mapping[str, Any]] | None) -> list[Entry]:
+def read_entries(specs: Iterable[EntrySpec] | Mapping[Any, Mapping[str, Any]] | None) -> list[Entry]:
     """The entries, after the baseline unless they hold it themselves."""
-    if isinstance(specs, str):
+    if isinstance(specs, str) or callable(specs):
         specs = [specs]
     elif isinstance(specs, Mapping):
         specs = list(specs.items())
@@ -82,22 +95,59 @@ def read_entries(specs: Iterable[EntrySpec] | Mapping[str, Mapping[str, Any]] | 
 
 
 def _read_entry(spec: EntrySpec) -> Entry:
+    named: str | Builder
     match spec:
         case str():
-            name, changes = _split(spec)
-        case (str() as name, Mapping() as options):
-            changes = dict(options)
+            named, changes = _split(spec)
+        case (first, Mapping() as options) if isinstance(first, str) or callable(first):
+            named, changes = first, dict(options)
+        case _ if callable(spec):
+            named, changes = spec, {}
         case _:
-            raise TypeError(f"An optimizer is a name, 'name:option=value' or (name, options), not {spec!r}.")
-    if fold(name) in ("torch", fold(BASELINE)):
-        name, settings = BASELINE, _ADAM
-        parsed = {key: _parse_baseline_option(key, value) for key, value in changes.items()}
-    else:
-        settings, parsed = dict(_SETTINGS.get(find_recipe(name).rule, {})), changes
+            raise TypeError(
+                f"An optimizer is a name, 'name:option=value', a class or (either, options), not {spec!r}."
+            )
+    name = named if isinstance(named, str) else getattr(named, "__name__", type(named).__name__)
+    builder: Builder | None = None
+    parsed = changes
     # Without decay, the rules' different defaults and conventions for it do not enter the comparison.
-    defaults = {**settings, "weight_decay": 0.0} if settings else {}
+    defaults: dict[str, Any] = {"weight_decay": 0.0}
+    if isinstance(named, str) and fold(name) in ("torch", fold(BASELINE)):
+        name, builder, defaults = BASELINE, partial(torch.optim.AdamW, fused=True), _ADAM | defaults
+        parsed = {key: _parse_baseline_option(key, value) for key, value in changes.items()}
+    elif callable(named) or ("." in name and not is_ravines(name)):
+        builder = named if callable(named) else _imported(name)
+        defaults = defaults if "weight_decay" in inspect.signature(builder).parameters else {}
+        parsed = (
+            {key: _literal(value) for key, value in changes.items()} if isinstance(spec, str) else changes
+        )
+    else:
+        settings = _SETTINGS.get(find_recipe(name).rule)
+        defaults = {**settings, **defaults} if settings else {}
     stated = ",".join(f"{key}={value}" for key, value in changes.items())
-    return Entry(name, f"{name}:{stated}" if stated else name, {**defaults, **parsed})
+    return Entry(name, f"{name}:{stated}" if stated else name, defaults | parsed, builder)
+
+
+def _imported(path: str) -> Builder:
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"Cannot import the optimizer {path}: {error}. Install its package, or check the name."
+        ) from None
+    if not (isinstance(found, type) and issubclass(found, Optimizer)):
+        raise ValueError(f"{path} is not a subclass of torch.optim.Optimizer.")
+    return found
+
+
+def _literal(text: str) -> Any:
+    """Other packages' classes take no text for a number."""
+    if "," in text:
+        return tuple(_literal(item.strip()) for item in text.strip("()[]").split(",") if item.strip())
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return {"true": True, "false": False, "none": None}.get(text.lower(), text)
 
 
 def _split(spec: str) -> tuple[str, dict[str, Any]]:

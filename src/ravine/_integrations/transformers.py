@@ -178,7 +178,7 @@ def patch_trainer(module: ModuleType) -> None:
 
     @wrapping(trainer_class, "log")
     def _(original: Any, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
-        if "learning_rate" in logs:
+        if "learning_rate" in logs or "lr" in logs:  # The second is PPO's.
             logs.update(step_size(trainer.optimizer))
         return original(trainer, logs, *args, **kwargs)
 

@@ -161,13 +161,14 @@ class RuleOptimizer(SteppingOptimizer):
         with self.register_state_dict_post_hook(checkpoint.in_saved_form, prepend=True):
             return super().state_dict()
 
-    def export_state_dict(self, *, decay_scaling: str | None = None) -> dict[str, Any]:
+    def export_state_dict(self, *, decay_scaling: str | None = None, to: str | None = None) -> dict[str, Any]:
         """A copy of the state as the package that this rule follows saves it, for that package to load.
 
-        `decay_scaling="schedule"` is for Composer and llm-foundry. What the package could not continue
-        from is refused.
+        `decay_scaling="schedule"` is for Composer and llm-foundry. `to="bitsandbytes"` writes that package's
+        layout, with its 8-bit codes if the state is quantized. What the package could not continue from is
+        refused.
         """
-        return export(self, decay_scaling)
+        return export(self, decay_scaling, to)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         checkpoint.load(self, state_dict, super().load_state_dict)

@@ -87,6 +87,20 @@ def wrong_step(trends: Trends) -> Finding | None:
     )
 
 
+def gradients_not_zeroed(trends: Trends) -> Finding | None:
+    checks = trends.history.carried_over
+    if len(checks) < 2 or sum(checks) < 0.8 * len(checks):
+        return None
+    return Finding(
+        kind="gradients_not_zeroed",
+        summary=f"At {sum(checks)} of {len(checks)} steps that were checked, the gradient was added to that "
+        "of the step before.",
+        evidence={"checked_steps": len(checks), "carried_over": sum(checks)},
+        layers=(),
+        remedy="Call optimizer.zero_grad() once for each optimizer.step().",
+    )
+
+
 def parameters_left_out(trends: Trends) -> Finding | None:
     """Trainable tensors that this optimizer lacks, unless another optimizer moves them."""
     if len(trends.steps) < 2:

@@ -10,9 +10,14 @@ from ravine._advice.doctor import defects, gradients, step_sizes
 from ravine._advice.doctor.finding import Finding, Kind
 from ravine._advice.doctor.trends import FEWEST_SAMPLES, Trends
 
+_FROM_BAD_GRADIENTS: tuple[Kind, ...] = ("lr_too_high", "stale_momentum", "gradient_spikes")
 EXPLAINED_BY: dict[Kind, set[Kind]] = {
     "updates_lost": {"step_size_stuck"},
+    **{kind: {"gradients_not_zeroed"} for kind in _FROM_BAD_GRADIENTS},
     "lr_too_low": {
+        "gradients_not_zeroed",
+        "schedule_ended",
+        "zero_start",
         "non_finite",
         "wrong_step",
         "step_size_stuck",
@@ -31,7 +36,7 @@ RECURRING_SPIKES = 3
 def diagnose(trends: Trends, poisoned: Sequence[str]) -> list[Finding]:
     with np.errstate(all="ignore"):
         too_high, spikes = step_sizes.lr_too_high(trends), gradients.gradient_spikes(trends)
-        stale, decay = gradients.stale_momentum(trends), step_sizes.decay_too_strong(trends)
+        stale, decay = gradients.stale_momentum(trends), step_sizes.decay_too_strong(trends, too_high)
         growth = too_high.evidence.get("weight_growth", 0) if too_high else 0
         recurring = spikes is not None and spikes.evidence["spikes"] >= RECURRING_SPIKES
         bad_gradients = [spikes] if recurring else [stale, spikes]
@@ -44,7 +49,10 @@ def diagnose(trends: Trends, poisoned: Sequence[str]) -> list[Finding]:
         candidates = [
             defects.non_finite(trends, poisoned),
             defects.wrong_step(trends),
+            defects.gradients_not_zeroed(trends),
             defects.parameters_left_out(trends),
+            step_sizes.schedule_ended(trends),
+            step_sizes.zero_start(trends),
             step_sizes.step_size_stuck(trends),
             defects.updates_lost(trends),
             *tuning,

@@ -86,6 +86,7 @@ class Doctor:
         """Stops watching. `report` still works."""
         while self._hooks:
             self._hooks.pop().remove()
+        self._recorder.end_carry_over()
 
     @torch.no_grad()
     def _poisoned(self) -> list[str]:

@@ -14,6 +14,9 @@ Kind = Literal[
     "lr_too_high",
     "decay_too_strong",
     "lr_too_low",
+    "gradients_not_zeroed",
+    "schedule_ended",
+    "zero_start",
 ]
 
 
@@ -22,7 +25,7 @@ class Finding:
     """One thing that is wrong with a run.
 
     Attributes:
-        kind: One of ten fixed names, such as "lr_too_high".
+        kind: One of a fixed set of names, such as "lr_too_high".
         summary: What was seen, in a sentence.
         evidence: The numbers behind it, by name.
         layers: The names of the parameters concerned, worst first.

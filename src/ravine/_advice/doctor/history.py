@@ -112,6 +112,8 @@ class History:
     gradient_norms: "array[float]" = field(default_factory=lambda: array("d"))
     loudest: list[str] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
+    # For each step that was checked, whether its gradient was added to that of the step before.
+    carried_over: list[bool] = field(default_factory=list)
     replays: dict[int, Replayed] = field(default_factory=dict)
 
     def add_step(self, loss: float, lr: float, norm: float = math.nan, loudest: str = "") -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ravine._advice.doctor.carry_over import CarryOver
 from ravine._advice.doctor.history import Floats, History, Layer, summarise
 from ravine._advice.doctor.norms import NormReader, Reading
 from ravine._advice.doctor.replay import Replay, Replayer
@@ -48,6 +49,7 @@ class Recorder:
         self._start: Floats = np.zeros(0)
         self._steps = self._next_sample = 0
         self._unfetched: list[Unfetched] = []
+        self._carry_over: CarryOver | None = None
         self._awaiting_gradient: tuple[int, Floats, Floats] | None = None
         self._observe, self.after_step = _uncompiled(self._observe_start), _uncompiled(self._observe_end)
         self._clear_step()
@@ -88,6 +90,7 @@ class Recorder:
             return
         scale = getattr(self.optimizer, "grad_scale", None)
         self._clear_step()
+        self.end_carry_over()
         self._stepping = True
         sampled = self._steps >= self._next_sample
         if sampled:
@@ -123,6 +126,26 @@ class Recorder:
                 self._awaiting_gradient = step, self._before, self.sampler.weights()
                 if self._replay is not None and (replayed := self._replay.compare(step)):
                     self.history.replays[step] = replayed
+            if not self._carry_over and (param := self._smallest_with_gradient()) is not None:
+                self._carry_over = CarryOver(param)
+
+    def _smallest_with_gradient(self) -> Tensor | None:
+        params = (
+            probe.param
+            for probe in self.sampler.probes
+            if probe.layer.group is not None and not probe.sharded
+        )
+        dense = (
+            param
+            for param in params
+            if param.requires_grad and param.grad is not None and not param.grad.is_sparse
+        )
+        return min(dense, key=Tensor.numel, default=None)
+
+    def end_carry_over(self) -> None:
+        if self._carry_over:
+            self.history.carried_over += self._carry_over.end()
+            self._carry_over = None
 
     @torch.no_grad()
     def _finish_sample(self, step: int, before: Floats, after: Floats, scale: float) -> None:

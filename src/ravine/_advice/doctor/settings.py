@@ -24,12 +24,14 @@ class Settings:
     group: Group
     lr: float | None
     is_lion: bool
+    is_lamb: bool
     momentum: float
     square_decay: float
     step_size: float | None
     clip: float | None
     peak_lrs: tuple[float, ...]
     weight_decays: tuple[float, ...]
+    decays_by_schedule: tuple[bool, ...]
     shrink_rates: tuple[float, ...]
     protected: tuple[bool, ...]
 
@@ -50,12 +52,14 @@ def read_settings(optimizer: Optimizer, peak_lrs: list[float]) -> Settings:
         group={key: value for key, value in group.items() if key != "params"},
         lr=None if group.get("lr") is None else peak_lrs[lead],
         is_lion=is_lion,
+        is_lamb="lamb" in type(optimizer).__name__.lower(),
         momentum=second if is_lion else first,
         square_decay=0.0 if is_lion else second,
         step_size=float(group["d"]) if "k" in group and "d" in group else None,
         clip=group.get("max_grad_norm") or None,
         peak_lrs=tuple(peak_lrs),
         weight_decays=tuple(float(each.get("weight_decay") or 0) for each in groups),
+        decays_by_schedule=tuple(_decays_by_schedule(optimizer, each) for each in groups),
         shrink_rates=tuple(_shrink_rate(optimizer, *pair) for pair in zip(groups, peak_lrs, strict=True)),
         protected=tuple(
             compensated or each.get("weight_rounding", "nearest") != "nearest" for each in groups
@@ -63,14 +67,18 @@ def read_settings(optimizer: Optimizer, peak_lrs: list[float]) -> Settings:
     )
 
 
-def _shrink_rate(optimizer: Optimizer, group: Group, lr: float) -> float:
-    decay, name = float(group.get("weight_decay") or 0), type(optimizer).__name__
-    if (
+def _decays_by_schedule(optimizer: Optimizer, group: Group) -> bool:
+    return bool(
         group.get("decay_scaling") == "schedule"
         or group.get("decouple_lr")  # optimi, FlashOptim
         or getattr(optimizer, "decoupled_wd", False)  # lion-pytorch
-        or name.startswith("Decoupled")  # Composer, llm-foundry
-    ):
+        or type(optimizer).__name__.startswith("Decoupled")  # Composer, llm-foundry
+    )
+
+
+def _shrink_rate(optimizer: Optimizer, group: Group, lr: float) -> float:
+    decay, name = float(group.get("weight_decay") or 0), type(optimizer).__name__
+    if _decays_by_schedule(optimizer, group):
         return decay
     if "lamb" in name.lower() or group.get("scale_parameter") or group.get("lr") is None:
         return 0.0  # scaled by a ratio that is not among the settings

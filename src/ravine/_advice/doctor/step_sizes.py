@@ -15,6 +15,10 @@ SWOLLEN, FAST_UPDATE, STALLED_LOSS, DEAD_SHARE = 10.0, 0.01, 0.4, 0.4
 # Cosines with the way down. Along their path, tuned runs stayed under 0.03.
 PATH_STILL_DOWNHILL, STEP_STILL_DOWNHILL, GOOD_PROGRESS = 0.05, 0.02, 0.35
 NO_MOTION = 2e-6
+# A cosine spends under 1% of a run below this share of its peak, and three tenfold drops stay above it.
+NO_LR, IDLE_SHARE = 1e-4, 0.15
+USUAL_DECAY = 0.5
+STUNTED, USUAL_ADAM_UPDATE = 0.25, 0.25
 # Published recipes remove at most about 0.1% of a weight in a step.
 STRONG_SHRINK, SOUND_SHRINK, COLLAPSED = 4e-3, 1e-4, 0.5
 
@@ -86,6 +90,53 @@ def lr_too_low(trends: Trends) -> Finding | None:
     )
 
 
+def schedule_ended(trends: Trends) -> Finding | None:
+    lrs = trends.lrs
+    if not lrs.any():
+        return None
+    after_peak = lrs[lrs.argmax() :]
+    idle = np.flatnonzero(after_peak < NO_LR * lrs.max())
+    if len(idle) < max(10, IDLE_SHARE * len(lrs)):
+        return None
+    first = int(lrs.argmax() + idle[0] + 1)
+    return Finding(
+        kind="schedule_ended",
+        summary=f"The lr had fallen to nothing by step {first}, so {len(idle)} of {len(lrs)} steps changed "
+        "no weight.",
+        evidence={"first_step": first, "idle_share": len(idle) / len(lrs), "peak_lr": lrs.max()},
+        layers=(),
+        remedy="Give the scheduler the run's number of optimizer steps, and step it once for each of those: "
+        "not for each batch under accumulation, nor for each batch if it counts epochs.",
+    )
+
+
+def zero_start(trends: Trends) -> Finding | None:
+    """LAMB's step is a share of a tensor's own size, so one that starts at 0 grows only by that share."""
+    settings = trends.settings
+    if not (settings.is_lamb and trends.is_long_enough) or settings.group.get("min_trust_ratio"):
+        return None
+    from_zero = trends.main & (trends.table(lambda sample: sample.start_sq)[0] == 0)
+    first_steps = np.flatnonzero(trends.at_full_lr)[:FEWEST_SAMPLES]
+    updates = trends.by_layer(np.sqrt(trends.table(lambda sample: sample.update_sq))[first_steps])
+    sizes, others = np.sqrt(trends.table(lambda sample: sample.weight_sq)[-1]), trends.main & ~from_zero
+    share = median(updates[from_zero]) / median(updates[others])
+    if not share < STUNTED:
+        return None
+    floor = rounded(median(sizes[others]) / USUAL_ADAM_UPDATE / 2)
+    remedy = f"Set min_trust_ratio to {floor:g}" + (
+        "" if "min_trust_ratio" in settings.group else " in ravine.Lamb"
+    )
+    return Finding(
+        kind="zero_start",
+        summary=f"{from_zero.sum()} matrices started at 0, as LoRA's B does. LAMB moves a tensor by a share "
+        f"of its own size, so their steps began at {share:.1%} of the others'.",
+        evidence={"tensors": from_zero.sum(), "update_share": share} | _losses(trends),
+        layers=trends.ranked(-updates, from_zero),
+        remedy=f"{remedy}, or use AdamW.",
+        settings={"min_trust_ratio": floor},
+    )
+
+
 def step_size_stuck(trends: Trends) -> Finding | None:
     settings, group = trends.settings, trends.settings.group
     if settings.step_size is None or settings.lr is None or not trends.is_long_enough:
@@ -120,7 +171,7 @@ def step_size_stuck(trends: Trends) -> Finding | None:
     )
 
 
-def decay_too_strong(trends: Trends) -> Finding | None:
+def decay_too_strong(trends: Trends, too_high: Finding | None) -> Finding | None:
     settings = trends.settings
     decayed = trends.trained & trends.where(lambda layer: settings.weight_decays[layer.group or 0] > 0)
     if not decayed.any():
@@ -131,6 +182,8 @@ def decay_too_strong(trends: Trends) -> Finding | None:
     sizes = trends.typical(trends.growth, decayed & trends.main)
     # L2 decay has no rate that the settings reveal, so a quick collapse of the weights counts as well.
     collapsed = ((sizes < COLLAPSED) & (trends.steps < 1000)).any() and not trends.loss_left < GOOD_PROGRESS
+    if too_high and decay <= USUAL_DECAY and not settings.decays_by_schedule[worst]:
+        return None  # Such a decay is strong only because the lr multiplies it.
     if rate > STRONG_SHRINK:
         summary = f"Weight decay removes {rate:.2%} of each weight in every step."
         concerned = rates > STRONG_SHRINK
@@ -141,7 +194,7 @@ def decay_too_strong(trends: Trends) -> Finding | None:
         return None
     new = rounded(decay * (min(SOUND_SHRINK / rate, 0.1) if rate else 0.01))
     remedy = f"Set weight_decay to {new:g}."
-    if rate == decay:
+    if settings.decays_by_schedule[worst]:
         remedy += " This optimizer does not multiply it by the lr, so a value meant for AdamW must be."
     return Finding(
         kind="decay_too_strong",

@@ -18,7 +18,8 @@ class _Unattended(DoctorCallback):
         super().__init__(page)
         self._begin(optimizer, model)
         self._hook = optimizer.register_step_post_hook(lambda *_: self._end_step())
-        self._backward, self._scale = Tensor.backward, torch.amp.GradScaler.scale
+        self._backward: Any = Tensor.backward
+        self._scale: Any = torch.amp.GradScaler.scale
         self._has_losses = False
         self._unscaled: Tensor | None = None
 

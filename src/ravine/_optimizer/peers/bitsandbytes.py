@@ -15,6 +15,7 @@ from ravine._optimizer.settings import Group
 KEYS = "qmap1 qmap2 absmax1 absmax2"
 NESTED = "__bnb_optimizer_quant_state__"  # since 0.49.2
 _BLOCKS = (256, 2048)  # since 0.44, and before
+_SMALLEST_QUANTIZED = 4096
 _ONE_STATE = {"Lion": "exp_avg", "SGD": "momentum_buffer", "Adagrad": "sum"}
 
 
@@ -33,6 +34,35 @@ def _decoded(codes: Tensor, book: Tensor | None, scales: Tensor | None) -> Tenso
     values[: whole * block].view(whole, block).mul_(scales[:whole, None])
     values[whole * block :].mul_(scales[-1])
     return values.view(codes.shape)
+
+
+def _code_book(signed: bool) -> Tensor:
+    """Its dynamic map: seven decades, each with twice as many evenly spaced values as the one below."""
+    values = [torch.tensor([0.0, 1.0])]
+    for decade in range(7):
+        edges = torch.linspace(0.1, 1, 2 ** (decade + (not signed)) + 1)
+        middles = (edges[:-1] + edges[1:]) / 2 * 10.0 ** (decade - 6)
+        values += [middles, -middles] if signed else [middles]
+    return torch.cat(values).sort().values
+
+
+def _written(number: int, values: Tensor, param: Tensor, group: Group) -> StateDict:
+    """As codes where both we and bitsandbytes would quantize. Its fp32 state stays fp32 for good."""
+    is_stacked = values.ndim > param.ndim  # AdEMAMix, whose short last block its kernels disagree about
+    is_quantized = group["state_format"] in ("8bit", "4bit") and param.numel() >= _SMALLEST_QUANTIZED
+    if not is_quantized or (len(group["betas"]) == 3 and param.numel() % _BLOCKS[0]):
+        return {f"state{number}": values.float().contiguous()}
+    book, flat = _code_book(signed=number == 1).to(values.device), values.float().flatten()
+    blocks = torch.nn.functional.pad(flat, (0, -len(flat) % _BLOCKS[0])).view(-1, _BLOCKS[0])
+    scales = blocks.abs().amax(1)
+    codes = torch.bucketize(
+        (blocks / scales[:, None]).nan_to_num(0), (book[:-1] + book[1:]) / 2, out_int32=True
+    )
+    return {
+        f"state{number}": codes.flatten()[: len(flat)].to(torch.uint8).view(values.shape),
+        f"qmap{number}": book,
+        f"absmax{number}": scales.view(2, -1) if is_stacked else scales,
+    }
 
 
 def _state(saved: StateDict, number: int) -> Tensor:
@@ -56,6 +86,12 @@ class OneState(Peer):
     def read_state(self, saved: StateDict, param: Tensor, group: Group) -> StateDict:
         return {"step": saved["step"], _ONE_STATE[self.rules]: _state(saved, 1)}
 
+    def write_options(self, group: Group, states: Sequence[StateDict]) -> Group:
+        return {"eps": 0.0}
+
+    def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
+        return {"step": own["step"], **_written(1, own["exp_avg"], param, group)}
+
 
 class Adam(Peer):
     def matches(self, groups: Sequence[Group]) -> bool:
@@ -63,6 +99,10 @@ class Adam(Peer):
 
     def read_state(self, saved: StateDict, param: Tensor, group: Group) -> StateDict:
         return {"step": saved["step"], "exp_avg": _state(saved, 1), "exp_avg_sq": _state(saved, 2)}
+
+    def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
+        moments = _written(1, own["exp_avg"], param, group) | _written(2, own["exp_avg_sq"], param, group)
+        return {"step": own["step"], **moments}
 
 
 def _momenta_scales(saved: StateDict, count: int) -> Sequence[Tensor | None]:
@@ -78,7 +118,7 @@ def _momenta_scales(saved: StateDict, count: int) -> Sequence[Tensor | None]:
 
 
 class AdEMAMix(Peer):
-    """Both momenta are stacked in `state1`. An export has the 32-bit layout."""
+    """Both momenta are stacked in `state1`."""
 
     def matches(self, groups: Sequence[Group]) -> bool:
         return len(groups[0]["betas"]) == 3
@@ -100,4 +140,10 @@ class AdEMAMix(Peer):
 
     def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
         momenta = torch.stack([own["exp_avg"], own["exp_avg_slow"]])
-        return {"step": own["step"], "state1": momenta, "state2": own["exp_avg_sq"]}
+        if self.is_oracle:  # The plain export has the 32-bit layout.
+            return {"step": own["step"], "state1": momenta, "state2": own["exp_avg_sq"]}
+        return {
+            "step": own["step"],
+            **_written(1, momenta, param, group),
+            **_written(2, own["exp_avg_sq"], param, group),
+        }

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ravine._engine import sharding
 from ravine._engine.state import StateDict
-from ravine._optimizer.options import optional
+from ravine._optimizer.options import one_of, optional
 from ravine._optimizer.peers.decay import write_decay
 from ravine._optimizer.peers.peer import Peer
-from ravine._optimizer.peers.table import PEERS
+from ravine._optimizer.peers.table import PEERS, TARGETS
 from ravine._optimizer.settings import COMMON_OPTIONS, Group, Settings
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def _groups(optimizer: RuleOptimizer, peer: Peer, scaling: str | None) -> list[t
         changes = peer.write_options(group, started)
         _check_options(peer, {name: group[name] for name in values}, first)
         tags = {key: group[key] for key in group if key not in values and key not in optimizer.defaults}
-        saved = {name: group[name] for name in peer.keys("options", "optional")} | dict(peer.inert)
+        saved = {name: group.get(name) for name in peer.keys("options", "optional")} | dict(peer.inert)
         result.append((group, copy.deepcopy(saved | tags | changes | {"params": packed["params"]})))
     return result
 
@@ -91,13 +91,23 @@ def _export_to(optimizer: RuleOptimizer, peer: Peer, scaling: str | None) -> dic
 
 
 @torch.no_grad()
-def export(optimizer: RuleOptimizer, decay_scaling: str | None) -> dict[str, Any]:
+def export(optimizer: RuleOptimizer, decay_scaling: str | None, to: str | None) -> dict[str, Any]:
     scaling = optional(COMMON_OPTIONS["decay_scaling"])("decay_scaling", decay_scaling)
+    if to is None:
+        peers = [peer for peer in PEERS if peer.is_oracle and peer.keys("rules")[:1] == [optimizer._name]]
+    else:
+        peers = [
+            peer for peer in TARGETS[one_of(*TARGETS)("to", to)] if optimizer._name in peer.keys("rules")
+        ]
     refusals = []
-    for peer in PEERS:
-        if peer.is_oracle and peer.keys("rules")[:1] == [optimizer._name]:
-            try:
-                return _export_to(optimizer, peer, scaling)
-            except ValueError as reason:
-                refusals.append(f"{peer.name} could not continue from this state: {reason}")
-    raise ValueError("\n".join(refusals) or f"No other package has ravine's {optimizer._name}.")
+    for peer in peers:
+        try:
+            return _export_to(optimizer, peer, scaling)
+        except ValueError as reason:
+            refusals.append(f"{peer.name} could not continue from this state: {reason}")
+    lacking = (
+        f"ravine exports no {optimizer._name} to {to}."
+        if to
+        else f"No other package has ravine's {optimizer._name}."
+    )
+    raise ValueError("\n".join(refusals) or lacking)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ravine._optimizer.peers import bitsandbytes, distance, lambs, outliers, pytorch
+from ravine._optimizer.peers import ai_toolkit, bitsandbytes, distance, lambs, outliers, pytorch
 from ravine._optimizer.peers.adafactor import Adafactor
 from ravine._optimizer.peers.peer import Peer
 
@@ -41,6 +41,28 @@ _LION_PYTORCH = Peer(
     is_scheduled=None,
     is_shardable=True,
 )
+_BNB_ADAM = bitsandbytes.Adam(
+    "bitsandbytes' Adam or AdamW",
+    rules="AdamW Adam",
+    options=_ADAM,
+    implied={"decoupled_weight_decay": True, "amsgrad": False, "maximize": False},
+    inert={"alpha": 0.0, "t_alpha": None, "t_beta3": None},
+    state=bitsandbytes.KEYS,
+    marks="state1 state2",
+    is_oracle=False,
+    is_wide=True,
+)
+_BNB_ADEMAMIX = bitsandbytes.AdEMAMix(
+    "bitsandbytes' AdEMAMix",
+    rules="AdEMAMix",
+    options=f"{_ADAM} alpha t_alpha t_beta3",
+    state=bitsandbytes.KEYS,
+    marks="state1 state2",
+    is_wide=True,
+)
+_BNB_LION = replace(_BNB, name="bitsandbytes' Lion", rules="Lion", is_wide=True)
+# What `export_state_dict(to=...)` may name.
+TARGETS = {"bitsandbytes": (_BNB_ADAM, _BNB_LION, replace(_BNB_ADEMAMIX, is_oracle=False))}
 
 PEERS: tuple[Peer, ...] = (
     _TORCH_ADAM,
@@ -189,25 +211,18 @@ PEERS: tuple[Peer, ...] = (
         step=None,
         is_shardable=True,
     ),
-    bitsandbytes.Adam(
-        "bitsandbytes' Adam or AdamW",
-        rules="AdamW Adam",
-        options=_ADAM,
-        implied={"decoupled_weight_decay": True, "amsgrad": False, "maximize": False},
-        inert=dict.fromkeys(("alpha", "t_alpha", "t_beta3")),
-        state=bitsandbytes.KEYS,
-        marks="state1 state2",
+    _BNB_ADAM,
+    _BNB_ADEMAMIX,
+    _BNB_LION,
+    ai_toolkit.Adam8bit(
+        "ai-toolkit's Adam8bit",
+        rules="Adam AdamW",
+        options=f"{_ADAM} decouple",
+        implied={"amsgrad": False, "maximize": False},
+        state=_MOMENTS,
+        decoupled="decoupled_weight_decay",
         is_oracle=False,
     ),
-    bitsandbytes.AdEMAMix(
-        "bitsandbytes' AdEMAMix",
-        rules="AdEMAMix",
-        options=f"{_ADAM} alpha t_alpha t_beta3",
-        state=bitsandbytes.KEYS,
-        marks="state1 state2",
-        is_wide=True,
-    ),
-    replace(_BNB, name="bitsandbytes' Lion", rules="Lion"),
     replace(_BNB, name="bitsandbytes' SGD", rules="SGD", implied={"nesterov": False, "maximize": False}),
     replace(
         _BNB,
