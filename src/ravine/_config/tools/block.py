@@ -47,7 +47,10 @@ class BlockTool(Tool):
             options, strays = options.pop(self.options_key, None) or {}, options
             if strays or not isinstance(options, dict):
                 where = spell((*path, self.options_key))
-                raise ValueError(f"{self.name} takes the optimizer's options as a mapping under {where}.")
+                found = f", not beside it: move or remove {', '.join(strays)}" if strays else ""
+                raise ValueError(
+                    f"{self.name} takes the optimizer's options as a mapping under {where}{found}."
+                )
         choice = choose(self._meant(name), self.names, self._options(view, options))
         return self._record(choice, path=path, section=block)
 
