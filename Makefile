@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loa
 # These pin versions that conflict with each other's, so each has an environment of its own.
 TRAINERS := axolotl composer llamafactory opennmt ppo torchtune
 
-.PHONY: demo test test-all test-trainers $(TRAINERS:%=test-%) lint bench gpu-check
+.PHONY: demo test test-all test-trainers $(TRAINERS:%=test-%) lint generated bench gpu-check
 .PRECIOUS: .venv-%/ready
 
 demo: .venv/runtime
@@ -33,6 +33,12 @@ lint: .venv/development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
+
+# The type stub, llm-foundry's entry points and the pinned interface, from the rules' declarations.
+generated: .venv/development
+	$(BIN)/python tests/test_generated.py
+	$(PIP) --no-deps --editable .
+	$(BIN)/python tests/test_interface.py > tests/interface.txt
 
 bench: .venv/development
 	$(BIN)/ravine bench

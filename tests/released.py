@@ -1,6 +1,6 @@
 """Checkpoints as a release saved them, with the weights that must follow. They are never written again.
 
-A new format version adds a folder:
+A new format version adds a folder. New rules add one named like `format-N-rules`, with just their cases:
 
     PYTHONPATH=tests torchrun --standalone --nproc-per-node 2 -m released tests/released_checkpoints/format-N
 """
@@ -103,7 +103,13 @@ def _saved_run(case, mesh=None):
 def _write(folder):
     dist.init_process_group("gloo")
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
-    cases = [f"{name}-{state_format}" for name in RULES for state_format in SETUPS]
+    version = "-".join(folder.name.split("-")[:2])
+    known = {
+        case for each in FOLDERS if each.name.startswith(version) for case in torch.load(each / "weights.pt")
+    }
+    cases = [
+        case for name in RULES for state_format in SETUPS if (case := f"{name}-{state_format}") not in known
+    ]
     sharded = {case: get_optimizer_state_dict(*_saved_run(case, mesh)) for case in cases}
     scratch = [tempfile.mkdtemp()]
     dist.broadcast_object_list(scratch)

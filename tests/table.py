@@ -49,6 +49,31 @@ RULES = {
         rules.AdEMAMix,
         _MOMENTS | {"lr": 3e-3, "betas": (0.8, 0.95, 0.99), "alpha": 3.0, "t_alpha": 6, "t_beta3": 8},
     ),
+    "RMSprop": Rule(
+        rules.RMSprop, {"lr": 1e-3, "alpha": 0.9, "eps": 1e-7, "weight_decay": 0.05, "momentum": 0.5}
+    ),
+    "RAdam": Rule(rules.RAdam, _MOMENTS | {"lr": 1e-2, "decoupled_weight_decay": True}),
+    "NAdam": Rule(rules.NAdam, _MOMENTS | {"lr": 3e-3, "momentum_decay": 0.1}),
+    "Adamax": Rule(rules.Adamax, _MOMENTS | {"lr": 3e-3}),
+    "Adadelta": Rule(rules.Adadelta, {"lr": 0.8, "rho": 0.8, "eps": 1e-5, "weight_decay": 0.05}),
+    "StableAdamW": Rule(rules.StableAdamW, _MOMENTS | {"lr": 3e-3}, takes_sums=True),
+    "Adan": Rule(rules.Adan, _MOMENTS | {"lr": 3e-3, "betas": (0.8, 0.7, 0.95)}),
+    "CAME": Rule(
+        rules.CAME,
+        {
+            "lr": 1e-3,
+            "eps": (1e-20, 1e-10),
+            "clip_threshold": 0.8,
+            "betas": (0.8, 0.9, 0.95),
+            "weight_decay": 0.05,
+        },
+        takes_sums=True,
+    ),
+    "ProdigyPlusScheduleFree": Rule(
+        rules.ProdigyPlusScheduleFree,
+        _MOMENTS | {"lr": 0.8, "d0": 1e-3, "d_coef": 1.5, "beta3": 0.9},
+        takes_sums=True,
+    ),
 }
 FORMATS = ("auto", "fp32", "bf16", "8bit", "4bit")
 BACKENDS = ("llvm", "eager")

@@ -1,11 +1,12 @@
 """Everything that a release offers. A line of interface.txt may gain optional arguments, and never goes.
 
-After an addition: python tests/test_interface.py > tests/interface.txt
+After an addition: make generated
 """
 
 import dataclasses
 import importlib.metadata
 import inspect
+import re
 import typing
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from ravine._advice.translation.translator import Translation
 from ravine._cli.app import app
 from ravine._config.tools import TOOLS
 from ravine._demo.comparison import Comparison, Result
-from ravine._optimizer.base import RuleOptimizer
+from ravine.rules import Optimizer as RuleOptimizer
 
 RETURNED = (Report, Finding, Translation, Comparison, Result)
 
@@ -37,10 +38,26 @@ def members(label, cls, inherited=()):
         yield f"{label}: " + " ".join(f.name for f in dataclasses.fields(cls) if not f.name.startswith("_"))
 
 
+def module_members(label, module):
+    for name in module.__all__:
+        member = getattr(module, name)
+        if member is ravine.rules.Optimizer:
+            yield f"{label}.{name}{signature(member.__init_subclass__)}"
+        elif member in (ravine.rules.Expr, ravine.rules.Step):
+            yield from (
+                members(f"{label}.{name}", member) if member is ravine.rules.Step else [f"{label}.{name}"]
+            )
+        else:
+            yield re.sub(r"=Option\(.*?added_later=\w+\)", "=...", f"{label}.{name}{signature(member)}")
+
+
 def interface():
     yield from members("optimizer", RuleOptimizer, [torch.optim.Optimizer])
     for name in ravine.__all__:
-        yield f"{name}{signature(exported := getattr(ravine, name))}"
+        if inspect.ismodule(exported := getattr(ravine, name)):
+            yield from module_members(name, exported)
+            continue
+        yield f"{name}{signature(exported)}"
         if inspect.isclass(exported):
             yield from members(name, exported, [RuleOptimizer])
     # Made when they are first asked for, as is a class for each of `names()`.

@@ -1,5 +1,6 @@
 """Fused PyTorch optimizers at any state precision."""
 
+from ravine import _rules, rules, testing
 from ravine._advice.doctor import Doctor
 from ravine._advice.translation.translator import translate
 from ravine._config.factory import create
@@ -11,37 +12,10 @@ from ravine._integrations.building import from_config
 from ravine._integrations.classes import attribute as __getattr__  # noqa: F401
 from ravine._integrations.startup.sitecustomize import patch_trainers
 from ravine._integrations.transformers import for_trainer
-from ravine._rules import (
-    SGD,
-    Adafactor,
-    Adagrad,
-    Adam,
-    AdamW,
-    AdEMAMix,
-    DAdaptAdam,
-    DAdaptLion,
-    Lamb,
-    Lion,
-    Muon,
-    Prodigy,
-    ScheduleFreeAdamW,
-)
+from ravine._rules import *  # noqa: F403
 
 __all__ = [
-    "SGD",
-    "AdEMAMix",
-    "Adafactor",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "DAdaptAdam",
-    "DAdaptLion",
     "Doctor",
-    "Lamb",
-    "Lion",
-    "Muon",
-    "Prodigy",
-    "ScheduleFreeAdamW",
     "Task",
     "compare",
     "create",
@@ -50,5 +24,8 @@ __all__ = [
     "get_optimizer",
     "names",
     "patch_trainers",
+    "rules",
+    "testing",
     "translate",
 ]
+__all__ += _rules.__all__

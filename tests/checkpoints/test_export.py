@@ -144,7 +144,7 @@ SCHEDULED = {"decay_scaling": "schedule", "weight_decay": 1e-4}
             {"variant": "deepspeed"},
             {},
             None,
-            "(?s)timm.*min_trust_ratio.*torch-optimizer.*bounds",
+            "(?s)timm.*outer_correction.*torch-optimizer.*bounds",
         ),
         (ravine.Lamb, {"adam_w_mode": False}, {}, None, "adam_w_mode=False"),
         (ravine.Adafactor, {"lr": 0.02}, {}, None, "peaks at 0.01"),

@@ -13,7 +13,9 @@ each_release = pytest.mark.parametrize("folder", released.FOLDERS, ids=lambda fo
 
 
 def test_every_format_version_rule_and_state_format_has_a_checkpoint():
-    assert [folder.name for folder in released.FOLDERS] == [f"format-{n + 1}" for n in range(FORMAT_VERSION)]
+    assert {int(folder.name.split("-")[1]) for folder in released.FOLDERS} == set(
+        range(1, FORMAT_VERSION + 1)
+    )
     cases = {case for folder in released.FOLDERS for case in torch.load(folder / "weights.pt")}
     assert cases == {f"{name}-{state_format}" for name in RULES for state_format in FORMATS}
 

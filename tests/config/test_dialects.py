@@ -91,7 +91,7 @@ def test_each_of_trainers_names_is_built_or_refused_with_the_nearest(name):
         ("ai-toolkit", "automagic", "adafactor"),
         ("kohya", "DAdaptation", "DAdaptAdam"),
         ("kohya", "torch.optim.Adafactor", "Adafactor"),
-        ("llm-foundry", "radam", "adam"),
+        ("llm-foundry", "lars", "lamb"),
         ("opennmt", "adafactor", "ravine_adafactor"),
         ("opennmt", "sparseadam", "adam"),
     ],

@@ -13,9 +13,7 @@ with getattr(torch.backends, "__allow_nonbracketed_mutation")():  # The import w
     from torch.testing._internal import common_optimizers as table
 
 # torch's Adafactor is another rule than transformers', which ravine's follows.
-SHARED = [
-    each for each in table.optim_db if each.optim_cls.__name__ in ("Adam", "AdamW", "SGD", "Adagrad", "Muon")
-]
+SHARED = [each for each in table.optim_db if each.optim_cls.__name__ in set(ravine.__all__) - {"Adafactor"}]
 # By a part of the description of torch's error: what ravine does, and why.
 DIFFERENCES = {
     "a param group cannot have duplicate": (ValueError, "torch warns, and then updates it twice"),
@@ -89,7 +87,7 @@ def test_steps_and_checkpoints_are_torchs(info, options, dtype):
     for param, other in zip(*(each.param_groups[0]["params"] for each in (ours, theirs)), strict=True):
         for key, value in theirs.state[other].items():
             if key != "step" and info.optim_cls is not torch.optim.Adagrad:
-                torch.testing.assert_close(ours.state[param][key], value)
+                torch.testing.assert_close(ours.state[param][key], value, check_dtype=key != "mu_product")
     saved, exported = through_a_file(theirs.state_dict()), through_a_file(ours.export_state_dict())
     ours.load_state_dict(saved)
     theirs.load_state_dict(exported)

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 from functools import partial
-from typing import ClassVar
 
 import pytest
 import released
@@ -35,7 +34,8 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import ravine
-from ravine._optimizer.options import parse_flag
+from ravine import rules
+from ravine._rules.lion import scale_by_lion
 
 HALFWAY = 10
 
@@ -151,19 +151,12 @@ def test_released_checkpoints_of_two_ranks_resume_on_three(ranks, folder, tmp_pa
     ranks[3].run(_released, folder, tmp_path)
 
 
-class LaterLion(ravine.Lion):
-    """As a later release would add an option."""
+def backwards(x, update, backwards=rules.option(False, added_later=True)):
+    return -update if backwards else update
 
-    _options = ravine.Lion._options | {"backwards": parse_flag}
-    _added: ClassVar = {"backwards": False}
 
-    def __init__(self, params, backwards=False, **options):
-        super().__init__([{"params": params, "backwards": backwards}], **options)
-
-    @staticmethod
-    def _rule(x, o):
-        weight = ravine.Lion._rule(x, o)
-        return 2 * x.weight - weight if o.backwards else weight
+# As a later release would add an option.
+LaterLion = rules.optimizer("Lion", scale_by_lion, rules.cautious, backwards)
 
 
 def _between_releases(folder):

@@ -1,19 +1,15 @@
 """Random rules on each back end, against the same formulas in plain torch operations on fp64."""
 
 import random
-from typing import ClassVar
 
 import pytest
 import torch
 from table import gradient, weights
 
-from ravine._expressions import functions
-from ravine._expressions.expr import Space, where
-from ravine._formats.roles import Role
-from ravine._optimizer.base import RuleOptimizer
+from ravine import rules
 
 SHAPES = [(5, 40), (130, 130), (2, 17, 19), (5, 40)]
-KEPT = {"tensor": Space.TENSOR, "rows": Space.ROWS, "columns": Space.COLUMNS}
+KEPT = {"tensor": "tensor", "rows": "row", "columns": "column"}
 STATES, STATISTICS = ("a", "b", "c"), ("rows", "columns")
 # All continuous, so that a last bit cannot turn a branch.
 OPERATIONS = [
@@ -59,15 +55,15 @@ def formulas(seed, m, until_the_report=False):
 
 
 class Traced:
-    sqrt, where = staticmethod(functions.sqrt), staticmethod(where)
+    sqrt, where = staticmethod(rules.sqrt), staticmethod(rules.where)
 
-    def __init__(self, x, o):
-        self.weight, self.grad, self.count, self.lr, self.store = x.weight, x.grad, x.count, o.lr, x.store
-        self.state = lambda name: x.state(name, Role.AVERAGE)
-        self.statistic = lambda name: x.statistic(name, KEPT[name])
-        self.mean = lambda value, kept: functions.mean(value, KEPT[kept])
+    def __init__(self, x):
+        self.weight, self.grad, self.count, self.lr, self.store = x.weight, x.grad, x.count, x.lr, x.store
+        self.state = x.state
+        self.statistic = lambda name: x.state(name, per=KEPT[name])
+        self.mean = lambda value, kept: rules.mean(value, KEPT[kept])
         self.report = lambda value: x.report("total", value)
-        self.next_level = lambda: o.next.level
+        self.next_level = lambda: x.next.level
 
 
 class Plain:
@@ -100,21 +96,20 @@ def next_level(level, total):
 
 
 def rule_for(seed):
-    class Random(RuleOptimizer):
-        _name = "Random"
-        _running: ClassVar = {"level": 0.0}
-        _rule = staticmethod(lambda x, o: formulas(seed, Traced(x, o)))
-        _advance = staticmethod(lambda o, total: {"level": next_level(o.level, total("total"))})
+    def transform(x, update):
+        weight = formulas(seed, Traced(x))
+        x.lr = 1
+        return x.weight - weight
 
-    return Random
+    def advance(total, level=rules.running(0.0)):
+        return {"level": next_level(level, total("total"))}
+
+    return rules.optimizer("Random", transform, advance=advance)
 
 
 def assert_follows_its_formulas(seed, backend, dtype):
     params, choose = weights(SHAPES, dtype), random.Random(seed)
-    options = {"weight_decay": 0, "state_format": "auto", "weight_rounding": "nearest", "decay_scaling": "lr"}
-    optimizer = rule_for(seed)(
-        {"params": params, "lr": 0.5, "max_grad_norm": None, "backend": backend, **options}
-    )
+    optimizer = rule_for(seed)(params, backend=backend)
     expected, states, level = [p.detach().double().clone() for p in params], [{} for _ in params], 0.0
     for step in range(3):
         optimizer.param_groups[0]["lr"] = lr = choose.uniform(0.1, 1)

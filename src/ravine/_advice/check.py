@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ravine import _rules as rules
-from ravine._advice.translation.source import family_of
+from ravine._advice.kinds import kind_of
 from ravine._config.tools.base import RunPlan, TrainingConfig
 
 _FIND_THEIR_OWN_LR = ("prodigy", "dadapt_adam", "dadapt_lion")
@@ -56,7 +56,7 @@ def check_config(config: TrainingConfig) -> list[Problem]:
     """Errors first; nothing for a sound config."""
     if config.rule is rules.NoOp:
         return []
-    family, values = family_of(config.rule), config.values
+    family, values = kind_of(config.rule), config.values
     parts = [(f"In the group {pattern!r}", options) for pattern, options in config.groups]
     parts += [(f"For {key}", {"lr": lr}) for key, rates in config.part_lrs.items() for lr in rates]
     whole = _Subject(family, values, config)
@@ -83,7 +83,7 @@ def _decay_strength(subject: _Subject) -> Iterator[Problem]:
     if not (decay and lr) or (subject.family in _FIND_THEIR_OWN_LR and not by_schedule):
         return
     # LAMB's decay passes through its trust ratio, and an L2 penalty through the gradient.
-    if not by_schedule and (subject.family in ("lamb", "sgd", "adagrad") or _is_l2(subject)):
+    if not by_schedule and (subject.family in ("lamb", "sgd", "adagrad", "rmsprop") or _is_l2(subject)):
         return
     # With such an lr the fault is the lr, not the decay.
     if not by_schedule and lr >= _ABSURD_LR:
@@ -117,7 +117,7 @@ def _is_l2(subject: _Subject) -> bool:
 def _lr_size(subject: _Subject) -> Iterator[Problem]:
     lr, family = subject.lr, subject.family
     if (
-        family in ("adam", "lion", "adafactor")
+        family in ("adam", "lion", "adafactor", "rmsprop")
         and lr >= _ABSURD_LR
         and not subject.values.get("scale_parameter")
     ):

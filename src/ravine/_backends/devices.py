@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ravine import _torch
+
 _DENORMAL = 1e-310
 
 
@@ -21,7 +23,7 @@ def is_capturing(device_type: str) -> bool:
 
 def current_stream(device: torch.device) -> int:
     """The raw handle, which is ten times as quick to get as a `torch.Stream`."""
-    return int(torch._C._cuda_getCurrentRawStream(device.index)) if device.type == "cuda" else 0
+    return _torch.cuda_stream(device) if device.type == "cuda" else 0
 
 
 class StreamOrder:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 
 from ravine import _rules as rules
-from ravine._rules.muon import muon_step
+from ravine._config.factory import create
+from ravine._config.footprint import bytes_moved, on_a_matrix
+from ravine._optimizer.registry import NAMED, load_installed
 
 
 class Case(NamedTuple):
@@ -19,12 +21,6 @@ class Case(NamedTuple):
     dtype: torch.dtype = torch.float32
     shapes: str | None = None  # None: the model's
     in_backward: bool = False  # so the whole iteration is timed, the baseline's too
-
-
-class _MuonKernels(rules.Muon):
-    """Muon without Newton-Schulz, whose matrix products are torch's and dwarf the rest."""
-
-    _rule = staticmethod(partial(muon_step, orthogonalise=lambda update, group: update))
 
 
 def _stepping_in_backward(params: list[torch.Tensor]) -> torch.optim.Optimizer:
@@ -53,7 +49,8 @@ CASES = {
     "schedule-free": Case(rules.ScheduleFreeAdamW, 28, ("schedulefree",)),
     "ademamix": Case(rules.AdEMAMix, 36, ("bitsandbytes AdEMAMix",)),
     "adamw-caution": Case(partial(rules.AdamW, caution=True), 36),
-    "muon-kernels": Case(_MuonKernels, 24),
+    # Without Newton-Schulz steps, whose matrix products are torch's and dwarf the rest.
+    "muon-kernels": Case(partial(rules.Muon, ns_steps=0), 24),
     "adamw-bf16": Case(rules.AdamW, 14, ("torch fused AdamW",), _BF16),
     "adamw-compensated": Case(partial(rules.AdamW, weight_rounding="compensated"), 16, (), _BF16),
     "adamw-8bit": Case(
@@ -80,3 +77,17 @@ CASES = {
     "lamb-eager": Case(partial(rules.Lamb, backend="eager"), 40, _LAMB),
     "prodigy-eager": Case(partial(rules.Prodigy, backend="eager"), 48, ("prodigyopt",)),
 }
+
+
+def all_cases() -> dict[str, Case]:
+    """Any other rule gets a row beside its reference, and is held to the bytes that its kernels move."""
+    load_installed()
+    timed = {getattr(case.build, "func", case.build) for case in CASES.values()} | {rules.NoOp}
+    others = {rule: name for name, (rule, _) in reversed(NAMED.items()) if rule not in timed}
+    cases = dict(CASES)
+    for rule, name in reversed(others.items()):
+        peers = (rule._reference.path,) if rule._reference and rule._reference.path else ()
+        cases[name.replace("_", "-")] = Case(
+            partial(create, name), bytes_moved(on_a_matrix(name, torch.float32)[1]), peers
+        )
+    return cases

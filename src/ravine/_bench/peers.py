@@ -1,7 +1,9 @@
 """The other packages' optimizers, by the labels that the benchmark prints."""
 
+import contextlib
 import importlib
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +23,10 @@ class Peer(NamedTuple):
             cls = getattr(importlib.import_module(self.module), self.name)
         except ImportError:
             return None
-        optimizer: Any = cls(params, **dict(self.options))
+        # optimi would pick Triton on a CPU too, and fail.
+        on_a_cpu = {"triton": False} if self.module == "optimi" and params[0].is_cpu else {}
+        with contextlib.redirect_stdout(sys.stderr):  # Some print, which would spoil --json.
+            optimizer: Any = cls(params, **dict(self.options), **on_a_cpu)
         getattr(optimizer, "train", lambda: None)()
         if self.compiled:
             optimizer.step = torch.compile(optimizer.step)
@@ -61,3 +66,9 @@ PEERS = {
     "bitsandbytes AdamW8bit": Peer("bitsandbytes.optim", "AdamW8bit"),
     "bitsandbytes Lion8bit": Peer("bitsandbytes.optim", "Lion8bit"),
 }
+
+
+def peer_named(label: str) -> Peer:
+    """Any other label is a class's path."""
+    module, _, name = label.rpartition(".")
+    return PEERS.get(label) or Peer(module, name, _SMALL_LR if module in ("optimi", "came_pytorch") else ())

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ravine._bench.cases import CASES
-from ravine._bench.peers import BASELINE, PEERS
+from ravine._bench.cases import all_cases
+from ravine._bench.peers import BASELINE, peer_named
 from ravine._bench.shapes import SHAPES, iterate, largest_model, workload
 from ravine._bench.timing import Stream, interleaved
 from ravine._demo.comparison import state_bytes
@@ -46,9 +46,7 @@ def default_model(device: torch.device) -> str:
 class Bench:
     def __init__(self, device: torch.device, model: str, seconds: float, peers: bool, compiled: bool) -> None:
         self._device, self._model, self._seconds = device, model, seconds
-        self._peers = {
-            name: peer for name, peer in PEERS.items() if peers and (compiled or not peer.compiled)
-        }
+        self._with_peers, self._with_compiled = peers, compiled
         weights = sum(map(math.prod, SHAPES[model]))
         self._stream = Stream(
             device, min(2 * weights, _STREAMED_ELEMENTS * (1 if device.type == "cpu" else 8))
@@ -59,7 +57,7 @@ class Bench:
         )
 
     def row(self, name: str) -> Row:
-        case = CASES[name]
+        case = all_cases()[name]
         shapes = case.shapes or self._model
         # Hooks in the backward pass would step the baseline's parameters too.
         params, before_step = (
@@ -69,8 +67,9 @@ class Bench:
         )
         start = [param.detach().clone() for param in params]
         ours = case.build(params)
-        faults = {label: self._peers[label].fault(params[0]) for label in case.peers if label in self._peers}
-        built = {label: self._peers[label].build(params) for label, fault in faults.items() if not fault}
+        labels = (label for label in case.peers if self._with_compiled or not peer_named(label).compiled)
+        faults = {label: peer_named(label).fault(params[0]) for label in labels if self._with_peers}
+        built = {label: peer_named(label).build(params) for label, fault in faults.items() if not fault}
         peers = {label: optimizer for label, optimizer in built.items() if optimizer}
         contestants = {"T": self._baseline(shapes), "ravine": ours, **peers}
         work: dict[str, Callable[[], object]] = {

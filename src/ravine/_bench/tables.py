@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.table import Table
 
-from ravine._bench.peers import PEERS
+from ravine._bench.peers import peer_named
 from ravine._bench.run import Row
 from ravine._bench.sharded import ShardedRow
 
@@ -18,7 +18,7 @@ def _table(caption: str, *figures: str) -> Table:
 
 
 def _peer(row: Row, label: str) -> str:
-    first = f", first step {row.peers_first_step[label]:.0f} s" if PEERS[label].compiled else ""
+    first = f", first step {row.peers_first_step[label]:.0f} s" if peer_named(label).compiled else ""
     return f"{label} {row.peers[label] / row.t:.2f} T{first}"
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ravine import _torch
 from ravine._demo.training import clock
 from ravine._engine.memory import zeros
 
@@ -75,7 +76,9 @@ def _sample(work: Work, before: Work, device: torch.device) -> tuple[float, floa
     before()
     with torch.cuda.device(device):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(int(_CYCLES_A_SECOND * (host + 2e-4)))  # The host queues the whole step meanwhile.
+        _torch.keep_gpu_busy(
+            int(_CYCLES_A_SECOND * (host + 2e-4))
+        )  # The host queues the whole step meanwhile.
         start.record()
         work()
         end.record()

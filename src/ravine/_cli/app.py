@@ -6,6 +6,7 @@ from ravine._cli import run
 from ravine._cli.bench import bench
 from ravine._cli.check import check
 from ravine._cli.compare import compare
+from ravine._cli.explain import explain
 from ravine._cli.list import list_names
 from ravine._cli.memory import memory
 from ravine._cli.translate import translate
@@ -25,3 +26,4 @@ app.command()(check)
 app.command()(bench)
 app.command("list")(list_names)
 app.command()(memory)
+app.command()(explain)

@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from ravine._bench.cases import CASES
+from ravine._bench.cases import all_cases
 from ravine._bench.run import Bench, default_model
 from ravine._bench.shapes import MODELS
 from ravine._bench.sharded import SHARDED_CASES, sharded_rows
@@ -47,7 +47,7 @@ def bench(
     """Time the step beside the installed peers, and against memory bandwidth."""
     target = _device(device)
     model = model or default_model(target)
-    for word, choices in ((model, tuple(MODELS)), *((case, tuple(CASES)) for case in cases or ())):
+    for word, choices in ((model, tuple(MODELS)), *((case, tuple(all_cases())) for case in cases or ())):
         if word not in choices:
             raise typer.BadParameter(f"Unknown name {word!r}. {suggest(word, choices)}")
     console = Console(markup=False, highlight=False)
@@ -63,7 +63,9 @@ def bench(
         return
     runner = Bench(target, model, seconds, peers, target.type == "cuda" if compiled is None else compiled)
     progress = Console(stderr=True)
-    rows = [runner.row(case) for case in track(cases or CASES, "Timing", console=progress, transient=True)]
+    rows = [
+        runner.row(case) for case in track(cases or all_cases(), "Timing", console=progress, transient=True)
+    ]
     started = {} if cases else {name: first_step_seconds(name, target) for name in _STARTED}
     processor = torch.cuda.get_device_name(target) if target.type == "cuda" else platform.machine()
     machine = f"{processor}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"

@@ -21,7 +21,7 @@ from ravine._config.names import OWN, find_recipe
 from ravine._config.recipes import rule_defaults
 from ravine._optimizer.options import one_of
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FORMATS = ("fp32", "bf16", "8bit", "4bit")
 _COUNT = re.compile(r"((?:\d{1,3}(?:[,_ ]\d{3})+|\d+)(?:\.\d+)?(?:e\+?\d{1,2})?) ?([kmbgt]?)")
 _MULTIPLIERS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
@@ -118,15 +118,15 @@ def memory(
 ) -> None:
     """Show what each rule and state format needs for weights, gradients and state."""
     with user_errors():
-        dtype, path = one_of(*_DTYPES)("dtype", dtype), Path(weights)
+        dtype, path = one_of(*DTYPES)("dtype", dtype), Path(weights)
         is_file = path.suffix == ".json" or (path / "config.json").is_file()
-        model = model_from_config(path, _DTYPES[dtype]) if is_file else _parse_count(weights)
+        model = model_from_config(path, DTYPES[dtype]) if is_file else _parse_count(weights)
         if lora_rank and not isinstance(model, int):
             model = with_lora(model, lora_rank, lora_targets.replace(",", " ").split())
         elif lora_rank or lora_targets:
             raise ValueError("A LoRA's size needs both --lora-rank and a model's config.json.")
         rows = [
-            list(_rows(name, model, _DTYPES[dtype], weight_rounding)) for name in names or _one_name_a_rule()
+            list(_rows(name, model, DTYPES[dtype], weight_rounding)) for name in names or _one_name_a_rule()
         ]
     if as_json:
         typer.echo(json.dumps([row for family in rows for row in family], indent=2))

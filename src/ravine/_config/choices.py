@@ -5,10 +5,11 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ravine._config.names import NATIVE, find_recipe, fold
+from ravine._config.names import NATIVE, find_recipe
 from ravine._config.recipes import Dialect, Recipe, parse_options, rule_defaults
 from ravine._config.tree import same
 from ravine._optimizer.options import parse_flag, suggest
+from ravine._optimizer.registry import fold
 
 _SYNONYMS = {"learning_rate": "lr", "wd": "weight_decay", "epsilon": "eps"}
 _SEPARATE_BETAS = ("beta1", "beta2", "beta3")
@@ -32,7 +33,7 @@ class Choice:
 
 def _unknown_option(key: str, name: str, recipe: Recipe) -> UnknownOptionError:
     known = rule_defaults(recipe.rule)
-    owners = [each for each, other in NATIVE.recipes.items() if key in rule_defaults(other.rule)]
+    owners = sorted(each for each, other in NATIVE.recipes.items() if key in rule_defaults(other.rule))
     message = f"{name} has no option {key!r}. "
     if owners:
         listed = " and ".join(filter(None, [", ".join(owners[:-1]), owners[-1]]))

@@ -1,7 +1,9 @@
 """How many bytes of state a name keeps for each weight, as the engine would lay them out."""
 
+import math
 import warnings
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +11,10 @@ import torch
 from torch import nn
 
 from ravine._config.factory import create
-from ravine._engine.layout import torch_dtype
-from ravine._expressions.expr import Space
+from ravine._engine.layout import Layout, torch_dtype
+from ravine._engine.program import Stage
+from ravine._expressions.expr import Space, Stored
+from ravine._optimizer.base import RuleOptimizer
 
 # Large matrices hold nearly all the weights of a model whose memory matters.
 _MATRIX = (4096, 4096)
@@ -25,12 +29,30 @@ class Footprint:
     wider: dict[str, int]
 
 
-def footprint(name: str, dtype: torch.dtype, dialect: str | None = None, **options: Any) -> Footprint:
+def on_a_matrix(name: str, dtype: torch.dtype, **options: Any) -> tuple[RuleOptimizer, Layout]:
     weight = torch.empty(_MATRIX, dtype=dtype, device="meta")
     with warnings.catch_warnings(action="ignore"):
-        optimizer = create(name, [weight], dialect=dialect, **options)
+        optimizer = create(name, [weight], **options)
+    return optimizer, optimizer._layout(weight, optimizer.param_groups[0])
+
+
+def bytes_per_element(arrays: Iterable[Stored]) -> float:
+    """Rows, columns and other statistics count as nothing."""
+    full = (array for array in arrays if array.space is Space.ELEMENTS)
+    return sum((0.5 if each.dtype == "uint4" else torch_dtype(each).itemsize) / each.span for each in full)
+
+
+def accessed(stage: Stage, *operations: str) -> list[Stored]:
+    return [stage.arrays[index] for each in operations for index in dict.fromkeys(stage.kernel.targets(each))]
+
+
+def bytes_moved(layout: Layout) -> float:
+    return sum(bytes_per_element(accessed(stage, "load", "store")) for stage in layout.program.stages)
+
+
+def footprint(name: str, dtype: torch.dtype, dialect: str | None = None, **options: Any) -> Footprint:
+    optimizer, layout = on_a_matrix(name, dtype, dialect=dialect, **options)
     group = optimizer.param_groups[0]
-    layout = optimizer._layout(weight, group)
     bits = {
         array.name.removesuffix("_codes"): 4 if array.dtype == "uint4" else 8 * torch_dtype(array).itemsize
         for array in layout.program.arrays
@@ -39,7 +61,7 @@ def footprint(name: str, dtype: torch.dtype, dialect: str | None = None, **optio
     wider = {
         state: width for state, width in bits.items() if width > _FORMAT_BITS.get(group["state_format"], 64)
     }
-    return Footprint(optimizer.defaults, layout.state_bytes() / weight.numel(), wider)
+    return Footprint(optimizer.defaults, layout.state_bytes() / math.prod(_MATRIX), wider)
 
 
 def state_bytes(name: str, model: nn.Module, **options: Any) -> tuple[str, int]:

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ravine._rules import Muon
-from ravine._rules.muon_groups import muon_groups
+from ravine._optimizer.base import RuleOptimizer
 
 Group = dict[str, Any]
 
@@ -120,18 +119,18 @@ def depths_from_output(model: nn.Module) -> dict[str, int]:
     return depths
 
 
-def route(rule: type, params: Any, groups: list[Group] | None) -> Any:
+def route(rule: type[RuleOptimizer], params: Any, groups: list[Group] | None) -> Any:
     """What the rule's constructor gets. `groups`, if any, divide the parameters of the module `params`."""
     if not isinstance(params, nn.Module):
         return groups or params
-    if not issubclass(rule, Muon):
+    if not rule._route:
         return groups or params.parameters()
     if groups is None:
         return params
-    routes = [(each["use_muon"], {param for _, param in each["params"]}) for each in muon_groups(params)]
+    routes = [(each, {param for _, param in each["params"]}) for each in rule._route(params)]
     divided = (
-        {"use_muon": use_muon, **group, "params": [param for param in group["params"] if param in members]}
+        {**routed, **group, "params": [param for param in group["params"] if param in members]}
         for group in groups
-        for use_muon, members in routes
+        for routed, members in routes
     )
     return [group for group in divided if group["params"]]

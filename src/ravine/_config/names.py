@@ -4,79 +4,51 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from ravine import _rules as rules
+from ravine import _rules  # noqa: F401
 from ravine._config.recipes import Dialect, Recipe, implementation_detail, rule_defaults, switch
+from ravine._optimizer.registry import NAMED, fold, load_installed
 
 _T = TypeVar("_T")
 
 _QUANTIZED_FORMATS = ("8bit", "4bit")
 _SUFFIXES = {"8bit": "8bit", "4bit": "4bit", "32bit": "fp32", "fp32": "fp32", "bf16": "bf16"}
 _LONGEST_NAME = 100
-_COMPOSER = {"decay_scaling": "schedule"}
-
-# A new rule adds one line here.
-NATIVE = Dialect(
-    {
-        "adamw": Recipe(rules.AdamW),
-        "adam": Recipe(rules.Adam),
-        "lion": Recipe(rules.Lion),
-        "lamb": Recipe(rules.Lamb),
-        "sgd": Recipe(rules.SGD),
-        "adagrad": Recipe(rules.Adagrad),
-        "adafactor": Recipe(
-            rules.Adafactor, {"relative_step": False, "scale_parameter": False}, fixed_step_lr=1e-3
-        ),
-        "prodigy": Recipe(rules.Prodigy),
-        "dadapt_adam": Recipe(rules.DAdaptAdam),
-        "dadapt_lion": Recipe(rules.DAdaptLion),
-        "muon": Recipe(rules.Muon),
-        "schedule_free_adamw": Recipe(rules.ScheduleFreeAdamW),
-        "ademamix": Recipe(rules.AdEMAMix),
-        "decoupled_adamw": Recipe(rules.AdamW, {**_COMPOSER, "betas": (0.9, 0.95), "weight_decay": 1e-5}),
-        "decoupled_sgdw": Recipe(rules.SGD, _COMPOSER),
-        "decoupled_lionw": Recipe(rules.Lion, _COMPOSER),
-        "decoupled_lionw_8b": Recipe(
-            rules.Lion,
-            {**_COMPOSER, "lr": 1e-3, "state_format": "8bit"},
-            {
-                "quantize": switch(on={}, off={"state_format": "auto"}),
-                "error_correction": switch(on={"weight_rounding": "compensated"}, off={}),
-                "compress_state_dict": implementation_detail,
-            },
-        ),
-        "adalr_lion": Recipe(rules.AdaLRLion),
-        "clip_lion": Recipe(rules.ClipLion),
-        "no_op": Recipe(rules.NoOp),
+# What configs say under a name, beyond the options of its class.
+_EXTRAS: dict[str, dict[str, Any]] = {
+    "adafactor": {"fixed_step_lr": 1e-3},
+    "decoupled_lionw_8b": {
+        "translations": {
+            "quantize": switch(on={}, off={"state_format": "auto"}),
+            "error_correction": switch(on={"weight_rounding": "compensated"}, off={}),
+            "compress_state_dict": implementation_detail,
+        }
     },
-    lacking={
-        "adabelief": "adamw",
-        "adadelta": "adagrad",
-        "adamax": "adam",
-        "adan": "adamw",
-        "asgd": "sgd",
-        "came": "adafactor",
-        "lars": "lamb",
-        "nadam": "adam",
-        "radam": "adam",
-        "rmsprop": "adam",
-        "sparseadam": "adam",
-    },
-)
+}
 
-OWN = NATIVE.recipes
+
+class _Registered(Mapping[str, Recipe]):
+    """Follows the registry, which grows whenever a rule is defined."""
+
+    def __getitem__(self, name: str) -> Recipe:
+        return Recipe(*NAMED[name], **_EXTRAS.get(name, {}))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(NAMED))
+
+    def __len__(self) -> int:
+        return len(NAMED)
+
+
+OWN = _Registered()
+NATIVE = Dialect(OWN, lacking={"adabelief": "adamw", "asgd": "sgd", "lars": "lamb", "sparseadam": "adam"})
 
 
 class UnknownNameError(ValueError):
     def __init__(self, message: str, name: str = "") -> None:
         super().__init__(message)
         self.name = name
-
-
-def fold(name: str) -> str:
-    """The form in which names are compared: case, spaces, `_`, `-` and `.` do not matter."""
-    return re.sub(r"[\s_.-]", "", name).lower()
 
 
 def is_ravines(name: object) -> bool:
@@ -100,6 +72,7 @@ def _takes_suffix(recipe: Recipe) -> bool:
 
 def _recipes(table: Dialect) -> dict[str, Recipe]:
     """The dialect's names, then those of ravine's that it leaves free."""
+    load_installed()
     return {**table.recipes, **{name: each for name, each in OWN.items() if not spelling(name, table)}}
 
 
@@ -130,11 +103,11 @@ def _readings(folded: str) -> Iterator[tuple[str, str | None, bool]]:
 
 def _search(name: str, folded: str, table: Dialect) -> Recipe | None:
     for stem, state_format, paged in _readings(folded):
-        if nearest := _entry(table.lacking, stem):
+        recipe = _entry(table.recipes, stem)
+        if not recipe and (nearest := _entry(table.lacking, stem)):
             raise ValueError(
                 f"ravine does not have the rule that {name!r} names. The nearest is {nearest!r}."
             )
-        recipe = _entry(table.recipes, stem)
         if recipe and (state_format is None or _takes_suffix(recipe)):
             recipe = recipe.using(state_format=state_format) if state_format else recipe
             return replace(recipe, paged=recipe.paged or paged)
@@ -157,6 +130,7 @@ def find_recipe(name: str, table: Dialect = NATIVE) -> Recipe:
     """The tool's meaning of a name comes first, unless the name starts with "ravine"."""
     if not isinstance(name, str):
         raise TypeError(f"An optimizer's name is text, such as 'lion', not {type(name).__name__}.")
+    load_installed()
     name = name[:_LONGEST_NAME]
     folded = fold(name).removeprefix("ravine")
     first, second = (NATIVE, table) if is_ravines(name) else (table, NATIVE)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from ravine._demo.entries import Entry, EntrySpec, read_entries
+from ravine._demo.results import Result, Results
 from ravine._demo.sweep import best_lr, has_diverged, sweep_lr
 from ravine._demo.task import Task
 from ravine._demo.text import text_task
@@ -25,30 +26,8 @@ SWEEP_SHORTENING = 3
 CURVE_POINTS = 10
 
 
-@dataclass(frozen=True)
-class Result:
-    """One optimizer's run; after a sweep, its best run."""
-
-    label: str
-    options: Mapping[str, Any]
-    # Infinite if the run diverged.
-    validation_loss: float
-    # Validation loss by step.
-    curve: Mapping[int, float]
-    state_bytes: int
-    # The median time of `optimizer.step()`.
-    step_seconds: float
-    # Validation loss by lr, for each run of a sweep.
-    trials: Mapping[float, float] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(Results):
     """`print` shows it as a table."""
-
-    results: list[Result]
-    steps: int
-    trainable_weights: int
 
     def save_plot(self, path: str | os.PathLike[str]) -> None:
         """Draws validation loss against step or, after a sweep, against lr."""

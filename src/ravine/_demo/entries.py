@@ -13,10 +13,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ravine import _rules as rules
 from ravine._config.factory import create
-from ravine._config.names import find_recipe, fold, is_ravines
+from ravine._config.names import find_recipe, is_ravines
+from ravine._config.recipes import rule_defaults
 from ravine._optimizer.options import DECAY_RATE, NON_NEGATIVE, Parser, parse_flag, several, suggest
+from ravine._optimizer.registry import fold
 
 Builder = Callable[..., Optimizer]
 EntrySpec = str | Builder | tuple[str | Builder, Mapping[str, Any]]
@@ -24,25 +25,19 @@ EntrySpec = str | Builder | tuple[str | Builder, Mapping[str, Any]]
 BASELINE = "torch.optim.AdamW"
 DEFAULT_NAMES = ("adamw", "adamw8bit", "lion", "lamb", "adafactor", "prodigy")
 
-_ADAM = {"lr": 3e-3}
-_LION = {"lr": 1e-3, "betas": (0.8, 0.9)}
-# Chosen on the demo task.
-_SETTINGS: Mapping[type[Optimizer], Mapping[str, Any]] = {
-    rules.AdamW: _ADAM,
-    rules.Adam: _ADAM,
-    rules.AdEMAMix: _ADAM,
-    rules.Lion: _LION,
-    rules.AdaLRLion: _LION,
-    rules.ClipLion: _LION,
-    rules.Lamb: {"lr": 0.02},
-    rules.Adafactor: {"lr": 3e-3},
-    rules.Muon: {"lr": 1e-2, "adjust_lr_fn": "match_rms_adamw"},
-    rules.ScheduleFreeAdamW: {"lr": 3e-3},
-    rules.SGD: {"lr": 0.3, "momentum": 0.9},
-    rules.Adagrad: {"lr": 0.02, "initial_accumulator_value": 1e-5},
-    rules.Prodigy: {"lr": 1.0, "d0": 1e-4, "use_bias_correction": True, "safeguard_warmup": True},
-    rules.DAdaptAdam: {"lr": 1.0, "use_bias_correction": True},
-    rules.DAdaptLion: {"lr": 1.0, "betas": (0.8, 0.9)},
+# For each kind of rule. Chosen on the demo task.
+_SETTINGS: Mapping[str, Mapping[str, Any]] = {
+    "adam": {"lr": 3e-3},
+    "lion": {"lr": 1e-3, "betas": (0.8, 0.9)},
+    "lamb": {"lr": 0.02},
+    "adafactor": {"lr": 3e-3},
+    "muon": {"lr": 1e-2, "adjust_lr_fn": "match_rms_adamw"},
+    "rmsprop": {"lr": 1e-3},
+    "sgd": {"lr": 0.3, "momentum": 0.9},
+    "adagrad": {"lr": 0.02, "initial_accumulator_value": 1e-5},
+    "prodigy": {"lr": 1.0, "d0": 1e-4, "use_bias_correction": True, "safeguard_warmup": True},
+    "dadapt_adam": {"lr": 1.0, "use_bias_correction": True},
+    "dadapt_lion": {"lr": 1.0, "betas": (0.8, 0.9)},
 }
 _BASELINE_OPTIONS: Mapping[str, Parser] = {
     "lr": NON_NEGATIVE,
@@ -113,7 +108,11 @@ def _read_entry(spec: EntrySpec) -> Entry:
     # Without decay, the rules' different defaults and conventions for it do not enter the comparison.
     defaults: dict[str, Any] = {"weight_decay": 0.0}
     if isinstance(named, str) and fold(name) in ("torch", fold(BASELINE)):
-        name, builder, defaults = BASELINE, partial(torch.optim.AdamW, fused=True), _ADAM | defaults
+        name, builder, defaults = (
+            BASELINE,
+            partial(torch.optim.AdamW, fused=True),
+            {**_SETTINGS["adam"], **defaults},
+        )
         parsed = {key: _parse_baseline_option(key, value) for key, value in changes.items()}
     elif callable(named) or ("." in name and not is_ravines(name)):
         builder = named if callable(named) else _imported(name)
@@ -122,15 +121,16 @@ def _read_entry(spec: EntrySpec) -> Entry:
             {key: _literal(value) for key, value in changes.items()} if isinstance(spec, str) else changes
         )
     else:
-        settings = _SETTINGS.get(find_recipe(name).rule)
-        defaults = {**settings, **defaults} if settings else {}
+        rule = find_recipe(name).rule
+        settings = {**_SETTINGS.get(rule._kind, {}), **defaults}
+        defaults = {key: value for key, value in settings.items() if key in rule_defaults(rule)}
     stated = ",".join(f"{key}={value}" for key, value in changes.items())
     return Entry(name, f"{name}:{stated}" if stated else name, defaults | parsed, builder)
 
 
 def _imported(path: str) -> Builder:
     try:
-        found = pkgutil.resolve_name(path)
+        found = pkgutil.resolve_name(":".join(path.rsplit(".", 1)))
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(
             f"Cannot import the optimizer {path}: {error}. Install its package, or check the name."

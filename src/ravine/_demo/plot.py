@@ -5,15 +5,15 @@ import math
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ravine._demo.comparison import Comparison, Result
 from ravine._demo.entries import BASELINE
+from ravine._demo.results import Result, Results
 from ravine._demo.sweep import best_lr
 
 _LINE_STYLES = ("-", "--", ":")
 _COLOURS = 10
 
 
-def draw(comparison: Comparison) -> Figure:
+def draw(comparison: Results) -> Figure:
     figure = Figure(figsize=(9, 5), layout="constrained")
     axes = figure.subplots()
     swept = any(result.trials for result in comparison.results)

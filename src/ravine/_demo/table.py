@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from ravine._demo.comparison import Comparison, Result
+from ravine._demo.results import Result, Results
 from ravine._demo.sweep import best_lr
 
 
@@ -30,7 +30,7 @@ def progress_bar(visible: bool) -> Progress:
     )
 
 
-def as_renderable(comparison: Comparison) -> Group:
+def as_renderable(comparison: Results) -> Group:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     table.add_column("Optimizer", overflow="fold")
     for heading in ("lr", "Validation\nloss", "State\nMB", "Bytes a\nweight", "Step\nms"):
@@ -49,7 +49,7 @@ def as_renderable(comparison: Comparison) -> Group:
     return Group(Text(title, style="bold"), table, *([Text("\n" + "\n".join(notes))] if notes else []))
 
 
-def as_text(comparison: Comparison) -> str:
+def as_text(comparison: Results) -> str:
     text = io.StringIO()
     Console(file=text, width=100, force_jupyter=False, color_system=None).print(as_renderable(comparison))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

@@ -68,6 +68,8 @@ class Bucket:
         self.parameter_keys = noise.parameter_keys([member.number for member in members])
         self.shapes_digest = hash(tuple(member.layout.shape for member in members))
         self.group_of = np.array([member.group for member in members])
+        starts = np.searchsorted(self.group_of, np.arange(members[-1].group + 2)).tolist()
+        self.members_by_group = {m.group: slice(*starts[m.group : m.group + 2]) for m in members}
         self.sizes = {axis: np.array([m.layout.global_size(axis) for m in members], float) for axis in AXES}
         self.scratch = {a.name: self.slab(a) for a in self.program.scratch if a.space is not Space.ELEMENTS}
         self.backends: set[str] = set()

@@ -6,16 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from ravine._backends.devices import is_capturing
 from ravine._engine.layout import Layout, memory_order
 from ravine._engine.plain import as_real, holds_its_values, is_plain, plain_copy
 from ravine._fingerprints.portable import is_freed
+from ravine._torch import is_fake, is_recorded
 
 # Elsewhere, as on MPS, `data_ptr()` is a buffer's handle plus an offset, and handles lie close together.
 _DEVICES_WITH_ADDRESSES = ("cpu", "cuda", "xpu")
-_TRACING_MODES = list(torch._C._TorchDispatchModeKey.__members__.values())
 
 
 def check_not_capturing(
@@ -29,16 +28,8 @@ def check_not_capturing(
         )
 
 
-def is_traced() -> bool:
-    """Whether torch's operations are now only pretended or recorded, which a kernel would not notice."""
-    return bool(torch._C._len_torch_dispatch_stack()) and any(
-        map(torch._C._get_dispatch_mode, _TRACING_MODES)
-    )
-
-
 def is_only_faked(params: Iterable[Tensor]) -> bool:
-    is_recorded = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    return not is_recorded and all(map(is_fake, params))
+    return not is_recorded() and all(map(is_fake, params))
 
 
 def usable(weight: Tensor, grad: Tensor, layout: Layout, number: int) -> tuple[Tensor, Tensor]:

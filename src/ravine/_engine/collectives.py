@@ -31,7 +31,7 @@ def all_reduce(sums: Iterable[tuple[Tensor, Space, Split]]) -> None:
             buffer.copy_(reduced)
 
 
-class Job(NamedTuple):
+class Call(NamedTuple):
     """A function of a whole tensor, and the part of that tensor which is to take the result."""
 
     function: Callable[[Tensor], Tensor]
@@ -58,7 +58,7 @@ def _exchange(sent: list[list[Tensor]], received: list[list[Tensor]], group: Any
         tensor.copy_(slot)
 
 
-def transform(jobs: Sequence[Job], split: Split | None) -> None:
+def transform(jobs: Sequence[Call], split: Split | None) -> None:
     """Deals the tensors out, so that each is put together and worked on by one rank, and sends the
     results back. The mesh's last cut is undone first."""
     if not (split and split.groups and jobs):

@@ -19,7 +19,7 @@ from ravine._formats.noise import noise
 from ravine._formats.roles import Format, Role, state_format
 
 
-class Value(NamedTuple):
+class Encoded(NamedTuple):
     """One of a rule's states as this rank holds it: a tensor for each of the format's arrays."""
 
     format: Format
@@ -38,7 +38,7 @@ def format_of(codes: Any, role: Role, layout: Layout) -> Format | None:
     return found if is_alike and codes.shape == layout.array_shape(first, layout.shape) else None
 
 
-def convert(source: Value, target: Value, layout: Layout, clock: Clock | None = None) -> None:
+def convert(source: Encoded, target: Encoded, layout: Layout, clock: Clock | None = None) -> None:
     """Without a clock the rounding noise is always the same, so that loading gives one result."""
     if (device := target.parts[0].device).type == "meta":
         return
@@ -57,7 +57,7 @@ def convert(source: Value, target: Value, layout: Layout, clock: Clock | None = 
 class Quantized(NamedTuple):
     """What a `Dequantized` tensor reads and writes."""
 
-    value: Value
+    value: Encoded
     layout: Layout
     clock: Clock
 
@@ -72,11 +72,11 @@ class Quantized(NamedTuple):
 
     def read(self) -> Tensor:
         floats = self.empty(self.parts[0].device)
-        convert(self.value, Value(Float(self.layout.precision), (floats,)), self.layout)
+        convert(self.value, Encoded(Float(self.layout.precision), (floats,)), self.layout)
         return floats
 
     def write(self, value: Tensor) -> None:
-        convert(Value(Float(self.layout.precision), (value,)), self.value, self.layout, self.clock)
+        convert(Encoded(Float(self.layout.precision), (value,)), self.value, self.layout, self.clock)
 
     def to(self, device: torch.device) -> Self:
         return self._replace(value=self.value._replace(parts=tuple(part.to(device) for part in self.parts)))

@@ -6,13 +6,15 @@ from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ravine import _torch
+from ravine._torch import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 _View = Callable[[Any], Any]
 
 
-class Source(Protocol):
+class Codes(Protocol):
     @property
     def parts(self) -> tuple[Tensor, ...]:
         """The codes and the scales."""
@@ -35,12 +37,12 @@ def _viewed(tensor: Tensor, views: tuple[_View, ...]) -> Tensor:
 class Dequantized(Tensor):
     """Each operation decodes the state, and one that writes to it or to a view of it encodes it again."""
 
-    source: Source
+    source: Codes
     views: tuple[_View, ...]
     codes: Tensor | None  # unless it is a view of some of them
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _torch.no_torch_function
 
-    def __new__(cls, source: Source, views: tuple[_View, ...] = ()) -> "Dequantized":
+    def __new__(cls, source: Codes, views: tuple[_View, ...] = ()) -> "Dequantized":
         like, device = _viewed(source.empty("meta"), views), source.parts[0].device
         with torch.inference_mode(False):
             self: Dequantized = Tensor._make_wrapper_subclass(

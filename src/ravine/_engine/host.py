@@ -53,14 +53,17 @@ _OPERATORS: _Operations = {
     "div": operator.truediv,
     "and": operator.and_,
     "or": operator.or_,
+    "xor": operator.xor,
 }
-_ON_HOST: _Operations = {**_OPERATORS, "sqrt": np.sqrt, "log": np.log, "exp": np.exp, "where": _where_on_host}
+_FUNCTIONS = ("sqrt", "log", "exp", "tanh", "sign")
+_ON_HOST: _Operations = {
+    **_OPERATORS,
+    **{name: getattr(np, name) for name in _FUNCTIONS},
+    **{"atan2": np.arctan2, "where": _where_on_host},
+}
 _ON_DEVICE: _Operations = {
     **_OPERATORS,
-    "sqrt": torch.sqrt,
-    "log": torch.log,
-    "exp": torch.exp,
-    "where": torch.where,
+    **{name: getattr(torch, name) for name in (*_FUNCTIONS, "atan2", "where")},
 }
 
 
@@ -75,7 +78,7 @@ def _on_device(op: str, args: Sequence[Any], upload: Uploads, name: Hashable) ->
         if arg.ndim:
             is_narrowed = wide is torch.float32 and arg.dtype == float
             return upload((name, place), arg.astype(np.float32) if is_narrowed else arg)
-        if op == "where":  # which would round two numbers to fp32
+        if op in ("where", "atan2"):  # which would round two numbers to fp32, or take none
             return torch.full((), arg.item(), dtype=wide, device=upload.device)
         return arg.item()
 

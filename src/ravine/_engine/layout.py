@@ -10,12 +10,12 @@ from torch import Tensor
 from ravine._engine import sharding
 from ravine._engine.plain import as_real, holds_its_values, is_plain
 from ravine._engine.program import Program, program_for
-from ravine._engine.trace import Options, Step, Traits, Variant
+from ravine._engine.trace import Options, Trace, Traits, Variant
 from ravine._expressions.expr import Expr, Space, Stored
 from ravine._expressions.kernel import Grid
 from ravine._formats.roles import SMALLEST_CODED_TENSOR, block_size, precision
 
-Rule = Callable[[Step, Options], Expr]
+Rule = Callable[[Trace, Options], Expr]
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Stacks of smaller matrices, such as a convolution's, are faster as whole-tensor operations.
 _SMALLEST_FUSED_MATRIX = 256
@@ -52,7 +52,7 @@ class Layout:
             )
         self._dtypes = dtype_name(dtypes[0].to_real()), dtype_name(dtypes[1].to_real())
         self.precision = precision(self._dtypes[0])
-        variant = Variant(rule, traits, *self._dtypes, is_matrix=param.ndim >= 2, block=0)
+        variant = Variant(rule, traits, *self._dtypes, ndim=min(max(param.ndim, 1), 3), block=0)
         self.program: Program = program_for(variant)
         self.possible_block, self.block = block_size(self.shape, self.program.is_factored), 0
         self.is_large = math.prod(self.shape) >= SMALLEST_CODED_TENSOR

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ravine._engine.trace import GRAD
+from ravine._expressions.elementary import EXPANSIONS
 from ravine._expressions.expr import Expr, Space, Stored, load, where
 from ravine._expressions.kernel import Access, Instruction, Kernel, Operand
 
@@ -24,6 +25,17 @@ def _access(array: Space, stage: Space) -> Access:
     return Access.ROW  # A stage over rows or columns lays each matrix's out as one row of its grid.
 
 
+def _is_for_the_host(node: Expr) -> bool:
+    """Integers wrap in a kernel as they do not on the host, so of those it gets only the leaves."""
+    pending, seen = [node], set[Expr]()
+    while pending and node.space is Space.HOST and node.op != "host":
+        if (each := pending.pop()).kind == "int":
+            return False
+        pending += set(each.args) - seen
+        seen.update(each.args)
+    return node.space is Space.HOST
+
+
 def linearise(
     outputs: Sequence[Output], space: Space, precision: str, given: Mapping[Expr, Stored]
 ) -> tuple[Kernel, tuple[Stored, ...], tuple[Expr, ...]]:
@@ -36,8 +48,7 @@ def linearise(
     def instruction(node: Expr) -> Instruction:
         if node.op == "const":
             return Instruction("const", node.kind, (), node.value)
-        # Integers wrap in a kernel as they do not on the host, so it gets only their leaves.
-        if node.space is Space.HOST and (node.kind != "int" or node.op == "host"):
+        if _is_for_the_host(node):
             if node.kind == "bool":
                 return Instruction("lt", "bool", (emit(Expr("const", value=0.0)), emit(where(node, 1, 0))))
             scalars.append(node)
@@ -50,8 +61,11 @@ def linearise(
 
     def emit(node: Expr) -> int:
         if node not in numbers:
-            step = instruction(node)
-            numbers[node] = instructions.setdefault(step, len(instructions))
+            if node.op in EXPANSIONS and node not in given and not _is_for_the_host(node):
+                numbers[node] = emit(EXPANSIONS[node.op](*node.args))
+            else:
+                step = instruction(node)
+                numbers[node] = instructions.setdefault(step, len(instructions))
         return numbers[node]
 
     values = [emit(output.value) for output in outputs]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ravine._engine import sharding
-from ravine._engine.conversion import Quantized, Value, format_of
+from ravine._engine.conversion import Encoded, Quantized, format_of
 from ravine._engine.counts import Clock
 from ravine._engine.dequantized import Dequantized
 from ravine._engine.layout import Layout
@@ -43,7 +43,7 @@ def add_names(state: dict[str, Any], layout: Layout, clock: Clock) -> None:
             codes, scales = (sharding.local(state[array.name]) for array in stored_as.arrays(name))
             old = sharding.local(state[name]) if name in state else None
             if not (isinstance(old, Dequantized) and old.codes is codes and old.source.parts[1] is scales):
-                named = Dequantized(Quantized(Value(stored_as, (codes, scales)), layout, clock))
+                named = Dequantized(Quantized(Encoded(stored_as, (codes, scales)), layout, clock))
                 state[name] = layout.distributed(named, Stored(name, layout.precision))
                 _named[codes] = True
 

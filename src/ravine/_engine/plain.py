@@ -4,14 +4,13 @@ import functools
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from ravine._fingerprints.portable import dispatch_keys
+from ravine._torch import dispatch_keys, without_dispatch_modes
 
 
 @functools.cache
 def _usual_keys(device: torch.device) -> int:
-    with _disable_current_modes(), torch.inference_mode(False):
+    with without_dispatch_modes(), torch.inference_mode(False):
         return dispatch_keys(torch.empty(0, device=device))
 
 

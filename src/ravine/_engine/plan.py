@@ -24,9 +24,9 @@ from ravine._engine.stepping import BucketStep, Groups, NextValues
 from ravine._engine.trace import Traits
 
 States = MutableMapping[Tensor, state.StateDict]
-Totals = dict[str, Any]  # floats, or tensors on a device
+Totals = dict[Any, Any]  # by name, or by name and group: floats, or tensors on a device
 _NO_STATE: state.StateDict = {}
-# Bounds the temporary that `Step.transform` needs, unless one tensor is larger.
+# Bounds the temporary that `Trace.transform` needs, unless one tensor is larger.
 _TRANSFORMED_AT_ONCE = 1 << 22
 
 
@@ -216,12 +216,14 @@ class Plan:
         for step in steps:
             step.finish()
 
-    def totals(self, gathered: list[Gathered]) -> Totals:
+    def totals(self, gathered: list[Gathered], by_group: bool) -> Totals:
         """What the rule reported, summed over the tensors that took this step."""
-        reports: dict[str, list[Tensor]] = defaultdict(list)
+        reports: dict[Any, list[Tensor]] = defaultdict(list)
         for each in gathered:
             for name, array in each.bucket.program.reports.items():
-                reports[name].append(each.bucket.scratch[array.name].buffer)
+                reports[name].append(buffer := each.bucket.scratch[array.name].buffer)
+                for group, members in each.bucket.members_by_group.items() if by_group else ():
+                    reports[name, group].append(buffer[members])
         if self._sums_stay_on_device:
             return {name: _total(buffers) for name, buffers in reports.items()}
         return {

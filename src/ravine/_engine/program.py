@@ -1,6 +1,6 @@
 """Splits a traced rule into stages, at its sums.
 
-Nothing of the weight's size passes from one stage to the next (but through `Step.transform`): each
+Nothing of the weight's size passes from one stage to the next (but through `Trace.transform`): each
 stage recomputes the unrounded values it needs, or reads them back where storing did not round them.
 So the update applied is the one that was measured.
 """
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from ravine._engine.host import HostProgram
 from ravine._engine.linear import Output, linearise
-from ravine._engine.trace import WEIGHT, State, Step, Transform, Variant, trace
+from ravine._engine.trace import WEIGHT, State, Trace, Transform, Variant, trace
 from ravine._expressions.expr import Expr, Space, Stored
 from ravine._expressions.kernel import Kernel
 from ravine._formats.roles import precision
@@ -99,7 +99,7 @@ def _after(level: Level) -> Level:
 
 
 class _Schedule:
-    def __init__(self, step: Step, dtype: str) -> None:
+    def __init__(self, step: Trace, dtype: str) -> None:
         self._step, self._dtype = step, dtype
         self.outputs: dict[tuple[Level, Space], list[Output]] = defaultdict(list)
         self.carried: dict[Expr, tuple[Stored, Level]] = {}
@@ -159,7 +159,7 @@ class _Schedule:
             if (
                 ready <= level < update
                 and reads_old(passes[level])
-                and not reads_old(later, [value] * is_exact)
+                and not reads_old(later, {value} if is_exact else ())
             ):
                 if is_exact:
                     self._read_back[value] = first, level
@@ -194,8 +194,8 @@ class _Schedule:
 @functools.cache
 def program_for(variant: Variant) -> Program:
     step = trace(variant)
-    if not (variant.is_matrix or step.depends_on_shape):  # so that vectors share the matrices' launches
-        return program_for(variant._replace(is_matrix=True))
+    if variant.ndim != 2 and variant.ndim not in step.told_from_matrices:  # so as to share their launches
+        return program_for(variant._replace(ndim=2))
     schedule = _Schedule(step, precision(variant.weight_dtype))
     return Program(
         stages=tuple(schedule.stages()),

@@ -3,16 +3,16 @@
 import math
 import sys
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ravine import _torch
 from ravine._expressions.expr import Space
 
 # `to_local()` and `placements` give the same, but these are read for every tensor on every step.
-part_of, _placements = attrgetter("_local_tensor"), attrgetter("_spec.placements")
+part_of, _placements = _torch.local_part, _torch.placements
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -151,8 +151,7 @@ class Sharding:
 
     def wrap(self, part: Tensor, shape: Sequence[int], dims: Sequence[int]) -> Tensor:
         """Makes this rank's part a DTensor. `from_local` would move offloaded state to the mesh's device."""
-        from torch.distributed.tensor import DTensor, Replicate
-        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+        from torch.distributed.tensor import Replicate
 
         def moved(how: Any) -> Any:
             if how.is_replicate() or (dim := how.dim % len(self._shape)) not in dims:
@@ -160,11 +159,7 @@ class Sharding:
             stride = {"split_factor": how.split_factor} if hasattr(how, "split_factor") else {}
             return type(how)(dims.index(dim), **stride)
 
-        whole = torch.empty(tuple(shape), device="meta")
-        meta = TensorMeta(whole.shape, whole.stride(), part.dtype)
-        return DTensor(
-            part, DTensorSpec(self._mesh, tuple(map(moved, self._placements)), meta), requires_grad=False
-        )
+        return _torch.dtensor(part, self._mesh, tuple(map(moved, self._placements)), shape)
 
     def own_part(self, whole: Tensor, dims: Sequence[int]) -> Tensor:
         for cut in self.cuts_for(dims):

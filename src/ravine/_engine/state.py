@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ravine._engine import named, sharding
-from ravine._engine.conversion import Value, convert, format_of
+from ravine._engine.conversion import Encoded, convert, format_of
 from ravine._engine.counts import Clock, checked
 from ravine._engine.layout import Layout, dtype_name, torch_dtype
 from ravine._engine.memory import zeros
@@ -91,7 +91,7 @@ def _own_part(value: Any, array: Stored, layout: Layout) -> Tensor:
 
 def _saved_format(state: Mapping[str, Any], name: str, layout: Layout) -> roles.Format | None:
     """The format that `state` holds a value in, told from its keys, dtypes and shapes alone."""
-    role, wanted = layout.program.states[name]
+    role, wanted, _ = layout.program.states[name]
     if (floats := state.get(name)) is not None:
         is_float = isinstance(floats, Tensor) and (floats.is_floating_point() or floats.is_complex())
         dtype = floats.dtype.to_real() if is_float else torch.float32
@@ -107,10 +107,10 @@ def _saved_format(state: Mapping[str, Any], name: str, layout: Layout) -> roles.
     return saved
 
 
-def held(state: Mapping[str, Any], name: str, layout: Layout) -> Value | None:
+def held(state: Mapping[str, Any], name: str, layout: Layout) -> Encoded | None:
     """One of the rule's states, in whatever format `state` holds it."""
     if saved := _saved_format(state, name, layout):
-        return Value(saved, tuple(_own_part(state.get(a.name), a, layout) for a in saved.arrays(name)))
+        return Encoded(saved, tuple(_own_part(state.get(a.name), a, layout) for a in saved.arrays(name)))
     return None
 
 
@@ -118,7 +118,7 @@ def _converted(
     state: Mapping[str, Any], name: str, layout: Layout, wanted: roles.Format, clock: Clock | None = None
 ) -> StateDict:
     """One value in the wanted format, as new tensors; zero if the state lacks it."""
-    target = Value(wanted, tuple(_allocate(array, layout) for array in wanted.arrays(name)))
+    target = Encoded(wanted, tuple(_allocate(array, layout) for array in wanted.arrays(name)))
     if source := held(state, name, layout):
         is_exact = isinstance(wanted, Float) and len(source.parts) == 1 and wanted.dtype != "bfloat16"
         if source.format == wanted or is_exact:
@@ -145,7 +145,7 @@ def rebuilt(state: Mapping[str, Any], layout: Layout, clock: Clock | None = None
     result: StateDict = {"step": checked(0 if is_new else state.get("step", 0))}
     fitting = {a.name for a in program.arrays if clock and _fits(state.get(a.name), a, layout)}
     with torch.inference_mode(False), torch.no_grad():
-        for name, (_, wanted) in program.states.items():
+        for name, (_, wanted, _) in program.states.items():
             keys = [array.name for array in wanted.arrays(name)]
             if fitting.issuperset(keys):
                 result |= {key: state[key] for key in keys}
@@ -181,13 +181,13 @@ def decoded(state: Mapping[str, Any], layout: Layout, dtype: str) -> dict[str, T
     state = named.stored(state)
     result: dict[str, Tensor] = {}
     with torch.no_grad():
-        for name, (_, own) in layout.program.states.items():
+        for name, (_, own, _) in layout.program.states.items():
             result |= _converted(state, name, layout, Float(dtype, space=own.arrays(name)[0].space))
     return result
 
 
 def copy_weights(state: StateDict, layout: Layout, weight: Tensor, names: Any = None) -> None:
     """Starts the states that are copies of the weight, or those of them that are among `names`."""
-    for name, (role, _) in layout.program.states.items():
+    for name, (role, *_) in layout.program.states.items():
         if role is Role.WEIGHTS and (names is None or name in names):
             as_real(sharding.local(state[name])).copy_(as_real(weight).detach())

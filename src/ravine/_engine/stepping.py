@@ -107,7 +107,7 @@ class BucketStep:
             member = self.bucket.members[index]
             on_whole = partial(_call_with, function, self._groups[member.group].values)
             jobs.append(
-                collectives.Job(on_whole, member.layout.sharding, part.view(member.layout.local_shape))
+                collectives.Call(on_whole, member.layout.sharding, part.view(member.layout.local_shape))
             )
         collectives.transform(jobs, self.bucket.split)
 

@@ -68,20 +68,21 @@ class Options:
 class Variant(NamedTuple):
     """Everything that a rule's kernels depend on."""
 
-    rule: Callable[["Step", Options], Expr]
+    rule: Callable[["Trace", Options], Expr]
     traits: Traits
     weight_dtype: str
     grad_dtype: str
-    is_matrix: bool
+    ndim: int  # 1 for vectors and scalars, and at most 3
     block: int
 
 
 class State(NamedTuple):
     role: Role | None
     format: Format
+    is_signed: bool
 
 
-class Step:
+class Trace:
     """A rule reads these values and its state, stores new state, and returns the new weight.
 
     It may take sums anywhere; the engine splits it into stages there.
@@ -95,7 +96,8 @@ class Step:
         self.stores: dict[str, dict[Stored, Expr]] = {}
         self.reports: dict[str, Expr] = {}
         self.history_length = 0
-        self.depends_on_order = self.depends_on_shape = False
+        self.depends_on_order = False
+        self.told_from_matrices: set[int] = set()  # the values of `ndim` for which the rule may differ
 
         self.count = host("step")  # this parameter's steps, this one included
         self.weight = self._weight_format.decode(WEIGHT)
@@ -109,20 +111,25 @@ class Step:
     @property
     def is_matrix(self) -> bool:
         """Whether the parameter has two dimensions or more."""
-        self.depends_on_shape = True
-        return self._variant.is_matrix
+        self.told_from_matrices.add(1)
+        return self._variant.ndim >= 2
+
+    @property
+    def ndim(self) -> int:
+        self.told_from_matrices |= {1, 3}
+        return self._variant.ndim
 
     def state(self, name: str, role: Role) -> Expr:
         """State with an entry for each weight. It starts at zero, or for Role.WEIGHTS as a copy."""
         variant = self._variant
         stored_as = roles.state_format(role, self._options.state_format, variant.weight_dtype, variant.block)
-        self.states[name] = State(role, stored_as)
+        self.states[name] = State(role, stored_as, role not in roles.NEVER_NEGATIVE)
         return stored_as.decode(name)
 
-    def statistic(self, name: str, space: Space) -> Expr:
+    def statistic(self, name: str, space: Space, is_signed: bool = True) -> Expr:
         """State that is smaller than the weight, and so always at full precision. It starts at zero."""
         stored_as = Float(roles.precision(self._variant.weight_dtype), space=space)
-        self.states[name] = State(None, stored_as)
+        self.states[name] = State(None, stored_as, is_signed)
         return stored_as.decode(name)
 
     def store(self, name: str, value: Expr) -> Expr:
@@ -158,7 +165,7 @@ class Step:
         return any(
             (role in (Role.SQUARES, Role.ACCUMULATOR) and not isinstance(stored_as, Float))
             or stored_as.arrays(name)[0].space is Space.ROWS
-            for name, (role, stored_as) in self.states.items()
+            for name, (role, stored_as, _) in self.states.items()
         )
 
     @property
@@ -168,8 +175,8 @@ class Step:
         return (*kept, *self._weight_format.arrays(WEIGHT)[1:])
 
 
-def trace(variant: Variant, skips_overflow: bool = False) -> Step:
-    step = Step(variant, skips_overflow)
+def trace(variant: Variant, skips_overflow: bool = False) -> Trace:
+    step = Trace(variant, skips_overflow)
     weight = variant.rule(step, Options(variant.traits))
     if step.shares_squares and not skips_overflow:
         return trace(variant, skips_overflow=True)

@@ -22,7 +22,7 @@ _OWN_NORM = "max_grad_norm would clip by each rank's own norm. Pass max_grad_nor
 
 
 def _for_a_matrix(rule: Rule, traits: Traits) -> Program:
-    return program_for(Variant(rule, traits, "float32", "float32", is_matrix=True, block=0))
+    return program_for(Variant(rule, traits, "float32", "float32", ndim=2, block=0))
 
 
 def _clips(program: Program) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import enum
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 Kind = Literal["float", "int", "bool"]
+_OF_FLOATS = ("div", "pow", "sqrt", "exp", "log", "tanh", "atan2", "sign")
 
 
 class Space(enum.Flag):
@@ -39,6 +41,17 @@ class Stored(NamedTuple):
     span: int = 1
 
 
+_FUNCTIONS = {
+    **{name: f"rules.{name}(value)" for name in ("sqrt", "exp", "log", "tanh", "sign", "mean", "norm")},
+    **dict.fromkeys(("clamp", "clip", "maximum", "minimum", "max", "min"), "rules.at_least or rules.at_most"),
+    **{"sum": "rules.total(value)", "abs": "abs(value)", "where": "rules.where", "lerp": "rules.average"},
+}
+
+
+def _instead(name: str) -> str:
+    return f"Use {_FUNCTIONS.get(name.rstrip('_'), 'arithmetic, the functions of ravine.rules, or x.apply')}."
+
+
 def _binary(op: str, *, swap: bool = False, kind: Kind | None = None) -> Callable[[Expr, Value], Expr]:
     def method(self: Expr, other: Value) -> Expr:
         return apply(op, other, self, kind=kind) if swap else apply(op, self, other, kind=kind)
@@ -60,13 +73,32 @@ class Expr:
     __mul__ = __rmul__ = _binary("mul")
     __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
     __truediv__, __rtruediv__ = _binary("div"), _binary("div", swap=True)
-    __pow__, __rpow__ = _binary("pow"), _binary("pow", swap=True)  # host values only
-    __mod__ = _binary("mod")  # host values, and integers that are not negative
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", swap=True)
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
     __lshift__, __rshift__ = _binary("shl"), _binary("shr")
     __lt__, __gt__ = _binary("lt", kind="bool"), _binary("lt", swap=True, kind="bool")
     __le__, __ge__ = _binary("le", kind="bool"), _binary("le", swap=True, kind="bool")
     equals = _binary("eq", kind="bool")
+    __hash__ = object.__hash__
+    __array_ufunc__ = None  # so that NumPy's numbers leave the operation to us
+
+    def __eq__(self, other: Value) -> Expr:  # type: ignore[override]
+        return self.equals(other)
+
+    def __ne__(self, other: Value) -> Expr:  # type: ignore[override]
+        return ~self.equals(other)
+
+    def __invert__(self) -> Expr:
+        return where(self, 0, 1) > 0
+
+    def __mod__(self, other: Value) -> Expr:
+        """For host values, and integers that are not negative."""
+        if (result := apply("mod", self, other)).kind == "float" and result.space is not Space.HOST:
+            raise TypeError("% takes options and x.count, but not a value that differs between elements.")
+        return result
+
+    def __pos__(self) -> Expr:
+        return self
 
     def __neg__(self) -> Expr:
         return self * -1
@@ -75,7 +107,24 @@ class Expr:
         return apply("abs", self)
 
     def __bool__(self) -> bool:
-        raise TypeError("An expression has no value while it is traced: use where(), or a rule's _switches.")
+        raise TypeError(
+            "This value is known only when a step runs, so `if`, `and`, `or`, `not`, `min` and `max` cannot "
+            "look at it. Use rules.where(condition, a, b), & | ~, or rules.at_least and rules.at_most. To "
+            "branch on an option that is a number, declare a rules.switch."
+        )
+
+    def __float__(self) -> float:
+        raise TypeError("This value is known only when a step runs. In place of math.sqrt, use rules.sqrt.")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise AttributeError(f"This value is no tensor, and has no .{name}. {_instead(name)}")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any) -> Any:
+        name = getattr(function, "__name__", "")
+        raise TypeError(f"torch's {name} cannot take this value, which is no tensor. {_instead(name)}")
 
 
 Value = Expr | float
@@ -84,6 +133,11 @@ Value = Expr | float
 def lift(value: Value, kind: Kind = "float") -> Expr:
     if isinstance(value, Expr):
         return value
+    if not isinstance(value, numbers.Real):
+        raise TypeError(
+            f"A rule computes with numbers and the values of x, not with a {type(value).__name__}. Declare a "
+            "setting with rules.option, and index one that is a tuple."
+        )
     number = (int(value) + 2**31) % 2**32 - 2**31 if kind == "int" else float(value)
     return Expr("const", kind=kind, value=number)
 
@@ -95,20 +149,35 @@ def _node(op: str, args: tuple[Expr, ...], kind: Kind) -> Expr:
     return Expr(op, args, kind, space)
 
 
-def _alike(values: tuple[Value, ...]) -> tuple[Expr, ...]:
+def as_float(value: Value) -> Value:
+    if not isinstance(value, Expr) or value.kind == "float":
+        return value
+    return where(value, 1, 0) if value.kind == "bool" else _node("to_float", (value,), "float")
+
+
+def _alike(values: tuple[Value, ...], is_logical: bool = False) -> tuple[Expr, ...]:
+    """A condition counts as 0 or 1 in arithmetic, and an integer as a float beside a float."""
     kinds = {value.kind for value in values if isinstance(value, Expr)} or {"float"}
-    if len(kinds) > 1:
-        raise TypeError(f"Cannot mix {sorted(kinds)} in one operation: convert one side.")
+    has_fraction = any(isinstance(value, float) and not value.is_integer() for value in values)
+    if len(kinds) > 1 or has_fraction or (kinds == {"bool"} and not is_logical):
+        values, kinds = tuple(map(as_float, values)), {"float"}
     return tuple(lift(value, *kinds) for value in values)
 
 
 def apply(op: str, *values: Value, kind: Kind | None = None) -> Expr:
-    args = _alike(values)
+    is_logical = op in ("and", "or", "xor")
+    args = _alike(tuple(map(as_float, values)) if op in _OF_FLOATS else values, is_logical)
+    if is_logical and args[0].kind == "float":
+        raise TypeError("& and | join conditions, which each need brackets: (a > 0) & (b > 0).")
     return _node(op, args, kind or args[0].kind)
 
 
-def where(condition: Expr, if_true: Value, if_false: Value) -> Expr:
+def where(condition: Expr | bool, if_true: Value, if_false: Value) -> Expr:
+    """`if_true` where the condition holds, and `if_false` elsewhere. Both are worked out."""
     branches = _alike((if_true, if_false))
+    if not isinstance(condition, Expr):  # an option that is a flag
+        return branches[not condition]
+    condition = condition if condition.kind == "bool" else condition != 0
     return _node("where", (condition, *branches), branches[0].kind)
 
 

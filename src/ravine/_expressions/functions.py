@@ -1,6 +1,6 @@
 """The functions that rules and formats are written with."""
 
-from ravine._expressions.expr import Expr, Space, Value, apply, host, lift, where
+from ravine._expressions.expr import Expr, Space, Value, apply, as_float, host, lift, where
 
 AXES = (Space.BATCH_AXIS, Space.ROW_AXIS, Space.COLUMN_AXIS)
 
@@ -10,13 +10,19 @@ def sqrt(x: Value) -> Expr:
 
 
 def log(x: Value) -> Expr:
-    """For host values only."""
     return apply("log", x)
 
 
 def exp(x: Value) -> Expr:
-    """For host values only."""
     return apply("exp", x)
+
+
+def tanh(x: Value) -> Expr:
+    return apply("tanh", x)
+
+
+def atan2(y: Value, x: Value) -> Expr:
+    return apply("atan2", y, x)
 
 
 def sign(x: Expr) -> Expr:
@@ -24,18 +30,21 @@ def sign(x: Expr) -> Expr:
     return apply("sign", x) + x * 0
 
 
-def at_least(x: Expr, floor: Value) -> Expr:
-    """A NaN in x passes through, here and in `at_most`."""
+def at_least(x: Value, floor: Value) -> Expr:
+    """The larger of the two. A NaN in x passes through, here and in `at_most`."""
+    x = lift(x)
     return apply("max", x, floor) if x.kind == "int" else where(x < floor, floor, x)
 
 
-def at_most(x: Expr, ceiling: Value) -> Expr:
+def at_most(x: Value, ceiling: Value) -> Expr:
+    """The smaller of the two."""
+    x = lift(x)
     return apply("min", x, ceiling) if x.kind == "int" else where(x > ceiling, ceiling, x)
 
 
-def average(old: Expr, new: Expr, beta: Value) -> Expr:
+def average(old: Value, new: Value, beta: Value) -> Expr:
     """One step of an exponential moving average."""
-    return beta * old + (1 - beta) * new
+    return beta * lift(old) + (1 - beta) * lift(new)
 
 
 def to_bits(x: Expr) -> Expr:
@@ -72,16 +81,8 @@ def size(axes: Space = Space.ELEMENTS) -> Expr:
 
 def total(x: Expr, keep: Space = Space.TENSOR) -> Expr:
     """The sum over all axes but those in `keep`, across shards."""
-    return Expr("sum", (x,), space=keep)
+    return Expr("sum", (lift(as_float(x)),), space=keep)
 
 
 def mean(x: Expr, keep: Space = Space.TENSOR) -> Expr:
     return total(x, keep) / at_least(size(x.space & ~keep), 1)
-
-
-def norm(x: Expr) -> Expr:
-    return sqrt(total(x * x))
-
-
-def rms(x: Expr) -> Expr:
-    return sqrt(mean(x * x))

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ravine import _torch
 from ravine._backends.interface import BackendUnavailableError
 from ravine._fingerprints import portable
 from ravine._fingerprints.fields import DTYPES
+from ravine._torch import without_dispatch_modes
 
 Reader = Callable[[list[Any]], portable.Fingerprints]
 
@@ -28,7 +29,7 @@ def is_sound(read: Reader) -> bool:
     freed.untyped_storage().resize_(0)
     shrunk.untyped_storage().resize_(19 * 4 - 1)
     dense = [*map(square, DTYPES), first.T, first[:3], first.view(-1), first[None], torch.nn.Parameter(first)]
-    lazy = [torch._neg_view(first), torch._lazy_clone(square())]
+    lazy = [_torch.negated_view(first), _torch.lazy_clone(square())]
     others = [
         _Elsewhere._make_wrapper_subclass(_Elsewhere, (4, 4), device=torch.device("meta", n))
         for n in range(2)
@@ -47,7 +48,7 @@ def reader() -> Reader:
     try:
         from ravine._fingerprints.compiled import CompiledReader
 
-        with _disable_current_modes(), torch.inference_mode(False):
+        with without_dispatch_modes(), torch.inference_mode(False):
             if is_sound(compiled := CompiledReader()):
                 return compiled
     except (ImportError, OSError, BackendUnavailableError, LookupError, AttributeError):

@@ -9,6 +9,7 @@ import torch
 from ravine._backends.llvm.jit import Compiler
 from ravine._fingerprints.fields import DTYPES, Fields, find_fields, word
 from ravine._fingerprints.portable import Fingerprints
+from ravine._torch import address_of
 
 
 def _read(base: str, type_: str = "i64", **fields: int | str) -> str:
@@ -47,7 +48,7 @@ def _python(name: str) -> str:
 def _text(at: Fields) -> str:
     """A tensor of more dimensions than fit inside the TensorImpl gets the digest 0, as does another dtype."""
     samples = [torch.empty(0, dtype=dtype, device="cpu") for dtype in DTYPES]
-    itemsizes = {word(each._cdata, at.dtype_and_device) & 0xFF: each.itemsize for each in samples}
+    itemsizes = {word(address_of(each), at.dtype_and_device) & 0xFF: each.itemsize for each in samples}
     return f"""
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 @itemsizes = internal constant [256 x i64] [{", ".join(f"i64 {itemsizes.get(n, 0)}" for n in range(256))}]

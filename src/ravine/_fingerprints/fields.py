@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ravine._fingerprints.portable import dispatch_keys
+from ravine import _torch
+from ravine._torch import dispatch_keys
 
 _FURTHEST_WORD = 28
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int8, torch.uint8)
@@ -46,8 +47,8 @@ def _find(address: int, value: int, end: int = _FURTHEST_WORD) -> int:
 def find_fields() -> Fields:
     memory = torch.empty(9001, dtype=torch.float32, device="cpu")
     tensor = memory.as_strided((41, 43), (211, 2), 19)
-    impl, storage = tensor._cdata, tensor.untyped_storage()._cdata
-    header = torch._C.TensorBase.__basicsize__ // 8
+    impl, storage = _torch.address_of(tensor), _torch.address_of(tensor.untyped_storage())
+    header = _torch.TENSOR_OBJECT_BYTES // 8
     sizes, data = _find(impl, 41), _find(storage, memory.data_ptr())
     return Fields(
         kind=_find(id(tensor), id(Tensor), header),

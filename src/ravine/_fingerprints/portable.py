@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ravine._torch import dispatch_keys, has_storage
+
 # Two rows, with a column for each tensor: a 64-bit digest of its class, dtype, device, shape, strides and
 # flags, and the address of its first element. The digest is 0 for anything that kernels must not touch
 # unchecked: what is no dense tensor, or has less memory than its elements need.
@@ -18,16 +20,12 @@ Fingerprints = NDArray[np.int64]
 _DOUBTFUL_ADDRESSES = 1 << 40
 
 
-def dispatch_keys(tensor: Tensor) -> int:
-    return int(torch._C._dispatch_keys(tensor).raw_repr())
-
-
 _FACTS = (type, attrgetter("dtype", "device", "shape"), Tensor.stride, dispatch_keys)
 
 
 def is_freed(tensor: Tensor) -> bool:
     """Offloading code resizes a storage to nothing; reading the tensor then crashes the process."""
-    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
+    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and has_storage(tensor)
     if not (is_dense and tensor.numel()) or tensor._is_zerotensor():
         return False
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -32,7 +32,11 @@ class Role(enum.Enum):
     ACCUMULATOR = enum.auto()  # a divisor that never forgets its rounding errors
     PEAK = enum.auto()  # feeds a running maximum, which would keep every upward rounding
     WEIGHTS = enum.auto()  # starts as a copy of the weights, and matters by its distance from them
+    GRADIENT = enum.auto()  # the last one, which matters by its difference from the next
+    EXACT = enum.auto()  # anything else: it is never rounded
 
+
+NEVER_NEGATIVE = (Role.SQUARES, Role.ACCUMULATOR, Role.PEAK)
 
 _Code = Callable[[int], Format]
 _SIGNED_8: _Code = partial(Logarithmic, 8, 3, True)
@@ -50,6 +54,7 @@ _CODES: dict[Role, dict[str, _Code]] = {
     Role.SQUARES: {"8bit": _UNSIGNED_8, "4bit": partial(Logarithmic, 4, 0, False)},
     Role.ACCUMULATOR: {"8bit": _UNSIGNED_8, "4bit": _UNSIGNED_8},
     Role.PEAK: {"8bit": _bf16, "4bit": _bf16},
+    Role.GRADIENT: {"8bit": _bf16, "4bit": _bf16},
 }
 
 
@@ -70,6 +75,8 @@ def precision(weight_dtype: str) -> str:
 
 
 def state_format(role: Role, requested: str, weight_dtype: str, block: int) -> Format:
+    if role is Role.EXACT:
+        return Float(precision(weight_dtype))
     if role is Role.WEIGHTS:
         narrow = weight_dtype == "bfloat16" and requested != "fp32"
         return Float(weight_dtype if narrow else precision(weight_dtype))

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ravine import _rules as rules
 from ravine._config.arguments import parse_arguments
 from ravine._config.choices import choose
 from ravine._config.names import find_recipe, is_ravines
@@ -16,13 +15,14 @@ from ravine._integrations.patching import wrapping
 from ravine._optimizer.backward import check_one_process, check_steps_alone
 from ravine._optimizer.settings import params_of
 
-# Under these names it logs d*lr, or calls eval() before it samples and saves.
-_KNOWN_AS = {
-    rules.Prodigy: "Prodigy",
-    rules.DAdaptAdam: "DAdaptAdam",
-    rules.DAdaptLion: "DAdaptLion",
-    rules.ScheduleFreeAdamW: "AdamWScheduleFree",
-}
+
+def _known_as(name: str, optimizer: Any) -> str:
+    """Under these names it calls eval() before it samples and saves, or logs d*lr."""
+    if hasattr(optimizer, "eval"):
+        return "ProdigyPlusScheduleFree" if optimizer._kind == "prodigy" else "AdamWScheduleFree"
+    return {"prodigy": "Prodigy", "dadapt_adam": "DAdaptAdam", "dadapt_lion": "DAdaptLion"}.get(
+        optimizer._kind, name
+    )
 
 
 def patch_get_optimizer(module: ModuleType) -> None:
@@ -56,7 +56,7 @@ def _build(name: str, args: Any, params: Any) -> tuple[str, str, Any]:
     optimizer = build_for_config(choice, params)
     if is_fused:
         check_steps_alone(optimizer, params_of(optimizer))
-    args.ravine_optimizer_type, args.optimizer_type = name, _KNOWN_AS.get(choice.recipe.rule, name)
+    args.ravine_optimizer_type, args.optimizer_type = name, _known_as(name, optimizer)
     _add_to_logs()
     return name, ",".join(f"{key}={value}" for key, value in stated.items()), optimizer
 

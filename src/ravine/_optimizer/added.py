@@ -2,12 +2,8 @@
 
 Distributed checkpoint looks up each key of the live optimizer's state dict in the file, and fails on one
 that an earlier release did not save. So a rule's saved keys never change, and whatever comes later is
-saved as JSON under one key that has been there from the start. The rule lists such an option twice:
-
-    _options = {..., "nesterov": parse_flag}
-    _added = {"nesterov": False}  # the value that earlier releases behaved by
-
-In the live groups it is an option like any other.
+saved as JSON under one key that has been there from the start. The rule declares such an option with
+`added_later=True`. In the live groups it is an option like any other.
 """
 
 import json

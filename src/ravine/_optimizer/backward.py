@@ -5,33 +5,47 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from ravine import _torch
 from ravine._backends.devices import current_stream
 from ravine._engine import sharding
+from ravine._engine.plan import Totals
 from ravine._optimizer.clipping import ClippingWatch
-from ravine._optimizer.settings import Group, Settings, params_of, tensors_in
-
-if TYPE_CHECKING:
-    from ravine._optimizer.steps import SteppingOptimizer
-
+from ravine._optimizer.settings import Group, GroupSettings, params_of, tensors_in
 
 # Gradients wait until there are this many bytes of them, so that small ones share the cost of a launch.
 _BYTES_AT_ONCE = 4 << 20
-_at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 _live: weakref.WeakSet[BackwardHooks] = weakref.WeakSet()
 _watching_all_steps: list[RemovableHandle] = []
 
 
-def check_steps_alone(optimizer: SteppingOptimizer, params: Sequence[Tensor]) -> None:
+@dataclass
+class EarlySteps:
+    """Of the parameters that have stepped one by one since the last whole step."""
+
+    params: set[int] = field(default_factory=set)  # their ids
+    values: dict[int, Group] = field(default_factory=dict)  # their groups' options then
+    totals: Totals = field(default_factory=dict)
+
+
+class SteppedInBackward(torch.optim.Optimizer):
+    """What the hooks need of their optimizer."""
+
+    _backward: BackwardHooks | None
+    _early: EarlySteps
+    _step_some: Callable[..., None]
+
+
+def check_steps_alone(optimizer: SteppedInBackward, params: Sequence[Tensor]) -> None:
     """Refuses what needs every gradient before the first update."""
     if any(group["max_grad_norm"] is not None for group in optimizer.param_groups):
         raise ValueError(
@@ -59,7 +73,7 @@ class _Waiting:
     size: int = 0
 
 
-def take_over(optimizer: SteppingOptimizer) -> None:
+def take_over(optimizer: SteppedInBackward) -> None:
     """A parameter's gradient is for the optimizer that was last built or told to zero it."""
     if not _live and _watching_all_steps:
         _watching_all_steps.pop().remove()
@@ -77,7 +91,7 @@ class BackwardHooks:
     """In a loop that calls `zero_grad()`, only the passes between that and `step()` update. In a GAN, the
     gradients that the generator's loss gives the critic are then discarded, as in the plain loop."""
 
-    def __init__(self, optimizer: SteppingOptimizer, accumulation_steps: int) -> None:
+    def __init__(self, optimizer: SteppedInBackward, accumulation_steps: int) -> None:
         check_one_process()
         check_steps_alone(optimizer, params_of(optimizer))
         self._optimizer = weakref.ref(optimizer)
@@ -90,7 +104,7 @@ class BackwardHooks:
         self._is_armed, self._is_new, self._was_zeroed = True, True, False
         weakref.finalize(optimizer, self.remove)
 
-    def attach(self, optimizer: SteppingOptimizer) -> None:
+    def attach(self, optimizer: SteppedInBackward) -> None:
         """Starts counting backward passes anew, and hooks parameters that have become trainable."""
         _live.add(self)
         if not _watching_all_steps:
@@ -105,7 +119,7 @@ class BackwardHooks:
                 self._handles[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
         take_over(optimizer)
 
-    def on_zero_grad(self, optimizer: SteppingOptimizer) -> bool:
+    def on_zero_grad(self, optimizer: SteppedInBackward) -> bool:
         """Gives whether it comes in the place of `step()`."""
         if is_early := bool(optimizer._early.params):
             warnings.warn(
@@ -123,7 +137,7 @@ class BackwardHooks:
         return is_early
 
     def on_step(
-        self, optimizer: SteppingOptimizer, used: Mapping[int, Group], now: Mapping[int, Settings]
+        self, optimizer: SteppedInBackward, used: Mapping[int, Group], now: Mapping[int, GroupSettings]
     ) -> None:
         for index, values in used.items():
             for name, value in values.items() if values is not now[index].values else ():
@@ -180,7 +194,7 @@ class BackwardHooks:
         if waiting.size >= _BYTES_AT_ONCE:
             self._step(waiting)
         elif len(waiting.params) == 1:
-            _at_end_of_backward(partial(self._step, waiting))
+            _torch.at_end_of_backward(partial(self._step, waiting))
 
     def _step(self, waiting: _Waiting) -> None:
         params, waiting.params, waiting.size = waiting.params, [], 0

@@ -2,19 +2,19 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import nn
 
-from ravine._engine import named, state
+from ravine._engine import named
 from ravine._engine.counts import Clock
-from ravine._engine.layout import Layout
 from ravine._optimizer import added, adoption, checkpoint, zero
 from ravine._optimizer.backward import take_over
 from ravine._optimizer.capture import Capturable
 from ravine._optimizer.options import parse_flag
 from ravine._optimizer.peers.exporting import export
+from ravine._optimizer.peers.reference import Reference
 from ravine._optimizer.settings import (
     Group,
     check_shared,
@@ -22,37 +22,33 @@ from ravine._optimizer.settings import (
     parsed,
     warn_of_misspelt_keys,
     with_own_tensors,
-    without_tensors,
 )
 from ravine._optimizer.steps import TORN, SteppingOptimizer
 
 
 class RuleOptimizer(SteppingOptimizer):
-    """What rules derive from. Each also supplies a signature, and the hooks of `SteppingOptimizer`."""
-
-    _name: ClassVar[str]
     # Arguments that only set other options' defaults, and so mean nothing in a group.
     _presets: ClassVar[tuple[str, ...]] = ()
-    # Options that came after the rule's first release, each with the value that earlier releases behaved by.
-    _added: ClassVar[Mapping[str, Any]] = {}
-
-    def _check_group(self, group: Group) -> None:
-        """Refuses options that do not go together."""
-
-    def __init_subclass__(cls) -> None:
-        if cls.__module__.startswith("ravine._rules."):  # A user's subclass shares its parent's checkpoints.
-            cls._name = cls.__name__
+    # The family of rules that advice counts it in.
+    _kind: ClassVar[str] = "other"
+    # The class that has the transforms, and the other package's optimizer that it follows.
+    _declared_by: ClassVar[type["RuleOptimizer"]]
+    _reference: ClassVar[Reference | None] = None
+    # The option whose value a running value starts at.
+    _starts_at: ClassVar[Mapping[str, str]] = {}
+    # Sorts a module's parameters into groups, for a rule that treats them differently.
+    _route: ClassVar[Callable[[nn.Module], list[Group]] | None] = None
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
-        """Takes the `locals()` of a rule's constructor."""
-        skipped = ("self", "params", "__class__", *self._presets)
+        """Takes `params` and a value for every option."""
+        skipped = ("params", *self._presets)
         given = {k: v for k, v in arguments.items() if k not in skipped}
         defaults = with_own_tensors(parsed(given, self._parsers()), given) | self._marks()
         self._backward = None
         self._clock = Clock()
-        self._forget_plans()
         self._set_capturable(given)
         with zero.own_groups(self, adoption.unless_of_an_optimizer(arguments["params"])) as params:
+            self._forget_plans()
             super().__init__(params, defaults)
 
     def _marks(self) -> Group:
@@ -97,7 +93,7 @@ class RuleOptimizer(SteppingOptimizer):
         warn_of_misspelt_keys(written, {**self._parsers(), **self._marks()})
         first = self.param_groups[0] if self.param_groups else self.defaults
         shared = {name: first[name] for name in ("max_grad_norm", *self._shared)}
-        group = {**self._defaults_for(written), **shared, **written, **self._marks()}
+        group = {**self.defaults, **shared, **written, **self._marks()}
         group.setdefault("decay_base_lr", group.get("initial_lr", group["lr"]))
         group = with_own_tensors(parsed(self._start(group) | group, self._parsers()), group)
         self._check_group(group)
@@ -105,6 +101,7 @@ class RuleOptimizer(SteppingOptimizer):
         super().add_param_group(group)
         try:
             self._check_parameters(group)
+            self._complete_group(group, written)
         except ValueError:
             self.param_groups.pop()
             raise
@@ -113,8 +110,9 @@ class RuleOptimizer(SteppingOptimizer):
         self._places, self._all_groups = {}, self.param_groups
         self._set_capturable(written)
 
-    def _defaults_for(self, written: Group) -> Group:
-        return self.defaults
+    @staticmethod
+    def _complete_group(group: Group, written: Group) -> None:
+        """May change or refuse a new group, which has its parameters and its defaults by now."""
 
     def _check_parameters(self, group: Group) -> None:
         if len(set(map(id, group["params"]))) < len(group["params"]):
@@ -125,26 +123,13 @@ class RuleOptimizer(SteppingOptimizer):
 
     def _start(self, group: Group) -> Group:
         """The running values of a group that is being added."""
-        return dict(self._running)
+        if self._shares_running and self.param_groups:
+            return {name: self.param_groups[0][name] for name in self._running}
+        return {**self._running, **{name: group[option] for name, option in self._starts_at.items()}}
 
     def effective_lr(self) -> list[float]:
         """Each group's step size for the next step: `d * lr` for the rules that find their own."""
         return [float(group["lr"]) * float(group.get("d", 1.0)) for group in self.param_groups]
-
-    def _plain(self, group: Group) -> Group:
-        """A copy in which options and running values are numbers, which no later step changes."""
-        kinds = {name: type(self._running.get(name, 0.0)) for name in group.keys() & self._parsers().keys()}
-        return group | {name: without_tensors(group[name], kind) for name, kind in kinds.items()}
-
-    def _layout(self, param: Tensor, group: Group) -> Layout:
-        return Layout(self._rule, self._traits(group), param)
-
-    def _decoded_state(self, param: Tensor) -> state.StateDict:
-        """A copy of a parameter's state with `step` and plain floats, whatever format it is kept in."""
-        if "step" not in (own := self.state.get(param, {})):
-            return {}
-        layout = self._layout(param, self.param_groups[self._place(param)[0]])
-        return {"step": int(own["step"]), **state.decoded(own, layout, layout.precision)}
 
     def state_dict(self) -> dict[str, Any]:
         if self._early.params and self._early.params >= {id(p) for p in params_of(self) if p.requires_grad}:
@@ -172,13 +157,3 @@ class RuleOptimizer(SteppingOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         checkpoint.load(self, state_dict, super().load_state_dict)
-
-
-class NamedLikeTorchs(RuleOptimizer):
-    """For the rules whose class has the name of one in `torch.optim`.
-
-    LightningCLI looks a bare `AdamW` up among all subclasses of Optimizer, and refuses it if there are two.
-    It does not look below a local class, so with this base the name stays torch's once ravine is imported.
-    """
-
-    __qualname__ = "ravine.<locals>.NamedLikeTorchs"

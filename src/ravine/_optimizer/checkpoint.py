@@ -1,26 +1,22 @@
 """Gives a state dict its saved form, and brings a saved one into a live optimizer's formats."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from ravine._engine import named, state
 from ravine._engine.counts import checked
 from ravine._engine.state import StateDict
 from ravine._optimizer import added, validation
+from ravine._optimizer.described import DescribedOptimizer
 from ravine._optimizer.options import whole
 from ravine._optimizer.peers.importing import Foreign
 from ravine._optimizer.settings import Group, parsed, tensors_in
-
-if TYPE_CHECKING:
-    from ravine._optimizer.base import RuleOptimizer
+from ravine._torch import tree_map
 
 # Both are group keys, since distributed checkpoint drops every other top-level entry.
 RULE_KEY, VERSION_KEY = "ravine_rule", "ravine_format"
@@ -71,7 +67,7 @@ def refill_tensors(old_groups: Sequence[Group], groups: Sequence[Group], names: 
         )
 
 
-def _check_rule(optimizer: RuleOptimizer, saved_groups: list[Group]) -> None:
+def _check_rule(optimizer: DescribedOptimizer, saved_groups: list[Group]) -> None:
     for group in saved_groups:
         if (rule := group.get(RULE_KEY)) != optimizer._name:
             raise ValueError(
@@ -91,7 +87,7 @@ def _copied(value: Any, device: torch.device) -> Any:
     )
 
 
-def restore(optimizer: RuleOptimizer, saved: Mapping[str, Any]) -> Restored:
+def restore(optimizer: DescribedOptimizer, saved: Mapping[str, Any]) -> Restored:
     """Changes nothing, and shares no memory with `saved`."""
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(
@@ -137,7 +133,7 @@ def restore(optimizer: RuleOptimizer, saved: Mapping[str, Any]) -> Restored:
 
 
 def load(
-    optimizer: RuleOptimizer, saved: dict[str, Any], torchs_loader: Callable[[dict[str, Any]], None]
+    optimizer: DescribedOptimizer, saved: dict[str, Any], torchs_loader: Callable[[dict[str, Any]], None]
 ) -> None:
     """torch's loader would cast all state to the weights' dtype. The last pre-hook takes the state out and
     the first post-hook installs it, so that users' hooks see what they expect."""

@@ -5,7 +5,7 @@ from typing import Any
 from ravine._engine.callers import caller
 
 
-def kohyas_call() -> dict[str, Any] | None:
-    """The variables of kohya's `get_optimizer`, if that is building this optimizer."""
+def kohyas_arguments() -> Any:
+    """kohya's `args`, if its `get_optimizer` is building this optimizer by itself; otherwise None."""
     frame = caller("library", "get_optimizer")
-    return frame.f_locals if frame and {"args", "optimizer_kwargs"} <= frame.f_locals.keys() else None
+    return frame.f_locals.get("args") if frame and "optimizer_kwargs" in frame.f_locals else None

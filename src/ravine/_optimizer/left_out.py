@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from torch import nn
 from torch.optim import Optimizer
 
+from ravine import _torch
 from ravine._optimizer.settings import params_of
 
 _LONGEST_WAIT = 1024
@@ -28,7 +29,7 @@ class LeftOutWatch:
             return
         own, before = set(map(id, params_of(optimizer))), self._versions
         self._versions = {
-            name: param._version
+            name: _torch.version_of(param)
             for name, param in model.named_parameters()
             if param.grad is not None
             and param.requires_grad

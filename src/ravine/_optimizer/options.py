@@ -80,9 +80,11 @@ def several(count: int, each: Parser) -> Parser:
     return lambda name, value: tuple(each(name, item) for item in parse_numbers(name, value, count))
 
 
-def whole(minimum: int) -> Parser:
+def whole(within: int | Range) -> Parser:
+    """Takes an interval, or the smallest value."""
+
     def parse(name: str, value: Any) -> int:
-        number = Range(minimum)(name, value)
+        number = (within if isinstance(within, Range) else Range(within))(name, value)
         if not number.is_integer():
             raise ValueError(f"{name} must be a whole number, not {value!r}.")
         return int(number)

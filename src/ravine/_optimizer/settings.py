@@ -10,44 +10,25 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ravine._backends.interface import Scalar
-from ravine._backends.select import BACKENDS
 from ravine._engine.host import leaves_of
 from ravine._engine.trace import Traits, Varying
-from ravine._formats.roles import STATE_FORMATS, WEIGHT_ROUNDINGS
+from ravine._optimizer.declarations import IMPLEMENTATION, SHARED
 from ravine._optimizer.options import (
     FINITE,
     NON_NEGATIVE,
     Parser,
-    Range,
-    one_of,
-    optional,
     parse_flag,
     parse_number,
-    refused,
     whole,
 )
 
 Group = dict[str, Any]
 
 COMMON_OPTIONS: dict[str, Parser] = {
-    "lr": NON_NEGATIVE,
-    "weight_decay": NON_NEGATIVE,
-    "state_format": one_of(*STATE_FORMATS),
-    "weight_rounding": one_of(*WEIGHT_ROUNDINGS),
-    "decay_scaling": one_of("lr", "schedule"),
+    **{name: each.parse for name, each in SHARED.items() if name not in IMPLEMENTATION},
     "decay_base_lr": NON_NEGATIVE,
-    "max_grad_norm": optional(Range(0, ends="(]")),
-    "backend": one_of(*BACKENDS),
 }
-# Arguments of the peers' signatures that are checked and then dropped: `backend` does their job.
-IMPLEMENTATION_OPTIONS: dict[str, Parser] = {
-    "foreach": optional(parse_flag),
-    "fused": optional(parse_flag),
-    "use_triton": parse_flag,
-    "fsdp_in_use": parse_flag,
-    "differentiable": refused("the kernels write past autograd. Use torch.optim for this."),
-    "capturable": parse_flag,
-}
+IMPLEMENTATION_OPTIONS = {name: each.parse for name, each in IMPLEMENTATION.items()}
 # They may lie on the parameters' device, where a step reads them without waiting, as may running values.
 _DEVICE_OPTIONS = ("lr", "betas")
 _NEVER_NEGATIVE = ("d", "d_max", "d_denom", "weight_sum")
@@ -129,7 +110,7 @@ def _is_immutable(value: Any) -> bool:
     return _IMMUTABLE.issuperset(map(type, value if type(value) is tuple else (value,)))
 
 
-class Settings:
+class GroupSettings:
     """One group's values as the kernels need them. Only what may have changed is parsed again."""
 
     def __init__(
@@ -165,7 +146,7 @@ class Settings:
         )
         return items if is_pair else items[0]
 
-    def read(self, group: Group) -> "Settings":
+    def read(self, group: Group) -> "GroupSettings":
         found = self._pick(group)
         if all(map(is_, found, self._seen)):
             return self

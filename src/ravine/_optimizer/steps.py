@@ -6,41 +6,41 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from operator import is_
-from typing import Any, ClassVar, overload
+from typing import Self, overload
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from ravine._engine import named, running, sharding, state, wrappers
 from ravine._engine.bucket import Gathered
 from ravine._engine.callers import caller
-from ravine._engine.checks import check_not_capturing, is_only_faked, is_traced
-from ravine._engine.counts import Clock, Count
+from ravine._engine.checks import check_not_capturing, is_only_faked
+from ravine._engine.counts import Count
 from ravine._engine.layout import Layout
 from ravine._engine.plan import Batch, Plan, Totals
 from ravine._engine.planner import Planner
-from ravine._engine.trace import Options, Step, Traits
-from ravine._expressions.expr import Expr
-from ravine._optimizer import checkpoint, zero
-from ravine._optimizer.backward import BackwardHooks, check_steps_alone, take_over
-from ravine._optimizer.capture import Capturable
+from ravine._optimizer import checkpoint
+from ravine._optimizer.backward import (
+    BackwardHooks,
+    EarlySteps,
+    SteppedInBackward,
+    check_steps_alone,
+    take_over,
+)
+from ravine._optimizer.described import DescribedOptimizer
 from ravine._optimizer.interrupts import DeferredInterrupts
 from ravine._optimizer.left_out import LeftOutWatch
-from ravine._optimizer.metrics import MonitorMetrics
 from ravine._optimizer.observers import hooked_when_observed
-from ravine._optimizer.options import Parser, parse_flag, whole
+from ravine._optimizer.options import parse_flag, whole
 from ravine._optimizer.settings import (
-    COMMON_OPTIONS,
     Group,
-    Settings,
+    GroupSettings,
     check_shared,
     params_of,
-    running_parsers,
 )
+from ravine._torch import disable_dynamo, is_traced
 
 TORN = (
     "A step was interrupted, so some weights and state have taken it and others have not. "
@@ -48,75 +48,49 @@ TORN = (
 )
 
 
-@dataclass
-class _EarlySteps:
-    """Of the parameters that have stepped one by one since the last whole step."""
-
-    params: set[int] = field(default_factory=set)  # their ids
-    values: dict[int, Group] = field(default_factory=dict)  # their groups' options then
-    totals: Totals = field(default_factory=dict)
-
-
-class SteppingOptimizer(MonitorMetrics):
-    """A rule supplies `_options` and `_rule`; the other hooks are for those that need them."""
-
-    _options: ClassVar[Mapping[str, Parser]] = {}
-    # Values that the rule keeps in its groups, as they start. `_advance` moves them on.
-    _running: ClassVar[Mapping[str, Any]] = {}
-    # Options that steer the whole optimizer, and so cannot differ between groups.
-    _shared: ClassVar[tuple[str, ...]] = ()
-    _zero: zero.Zero | None = None
-    _capturable: Capturable | None = None
+class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
     _left_out: LeftOutWatch | None = None
-    _backward: BackwardHooks | None
-    _clock: Clock
     _all_groups: list[Group]  # also while a wrapper has put some of them in the place of `param_groups`
     profile_hook_step = staticmethod(hooked_when_observed)
 
-    @staticmethod
-    def _rule(x: Step, o: Options) -> Expr:
-        """Stores one parameter's new state, and returns its new weight."""
-        raise NotImplementedError
-
-    @staticmethod
-    def _switches(group: Group) -> dict[str, Any]:
-        """Facts about a group's numbers that the rule branches on. A change of one recompiles."""
-        return {}
-
-    @staticmethod
-    def _advance(o: Options, total: Callable[[str], Expr]) -> Mapping[str, Expr]:
-        """A group's next running values. `total` gives the sum of what the rule reported under a name."""
-        return {}
-
-    def _combine(self, settings: Mapping[int, Settings], totals: Totals) -> Mapping[int, Group]:
+    def _combine(self, settings: Mapping[int, GroupSettings], totals: Totals) -> Mapping[int, Group]:
         """The next running values of each of these groups."""
-        return {
-            index: running.advanced(self._advance, own.traits, own.leaves, totals)
-            for index, own in settings.items()
-        }
 
-    def _check_step(self, groups: Iterable[Group]) -> None:
+        def advanced(index: int) -> Group:
+            return running.advanced(
+                self._advance, settings[index].traits, settings[index].leaves, totals, index
+            )
+
+        if self._shares_running:
+            return dict.fromkeys(settings, advanced(min(settings)) if totals else {})
+        return {index: advanced(index) for index in settings}
+
+    @staticmethod
+    def _check_step(groups: Iterable[Group]) -> None:
         """Refuses to step these groups."""
 
     def _after_step(self) -> None:
         """May look at the groups' new running values."""
 
     @classmethod
-    @functools.cache
-    def _parsers(cls) -> dict[str, Parser]:
-        return {**COMMON_OPTIONS, **cls._options, **running_parsers(cls._running)}
+    def _alone(cls, defaults: Group, group: Group, param: Tensor, own: state.StateDict) -> Self:
+        """An optimizer of one parameter with this state, to try a step on. No constructor runs."""
+        optimizer, states = object.__new__(cls), defaultdict(dict, {param: own})
+        groups = [group | {"params": [param], "max_grad_norm": None}]  # One norm is not the global one.
+        optimizer.__setstate__({"defaults": dict(defaults), "state": states, "param_groups": groups})
+        return optimizer
 
     def _forget_plans(self) -> None:
         self._planner = Planner(self._rule, self._clock, self._zero)
-        self._settings: dict[int, Settings] = defaultdict(
+        self._settings: dict[int, GroupSettings] = defaultdict(
             functools.partial(
-                Settings, self._parsers(), self._switches, self._running, bool(self._capturable)
+                GroupSettings, self._parsers(), self._switches, self._running, bool(self._capturable)
             )
         )
         self._batch = Batch([], [], [], False)
         self._lock = threading.Lock()  # Each GPU's backward hooks run on a thread of their own.
-        self._places: dict[int, tuple[int, int, int]] = {}
-        self._early = _EarlySteps()
+        self._places = {}
+        self._early = EarlySteps()
         self._is_torn = self._has_ended_itself = False
 
     @overload
@@ -133,7 +107,7 @@ class SteppingOptimizer(MonitorMetrics):
         self._step_all()
         return loss
 
-    def _read_groups(self) -> dict[int, Settings]:
+    def _read_groups(self) -> dict[int, GroupSettings]:
         """Also renews `_batch`, unless the parameters and all that shapes the kernels are as they were."""
         groups, old = self.param_groups, self._batch
         settings = {index: self._settings[index].read(group) for index, group in enumerate(groups)}
@@ -157,7 +131,7 @@ class SteppingOptimizer(MonitorMetrics):
             settings = {index: own.read(groups[index]) for index, own in settings.items()}
         return settings
 
-    @_disable_dynamo
+    @disable_dynamo
     def _step_all(self) -> None:
         if is_traced():
             return self._pretend_to_step()
@@ -191,7 +165,7 @@ class SteppingOptimizer(MonitorMetrics):
             self.state[param]["step"] = Count(self.state[param]["step"] + 1)
 
     def _run(
-        self, plan: Plan, gathered: list[Gathered], settings: dict[int, Settings], is_whole_step: bool
+        self, plan: Plan, gathered: list[Gathered], settings: dict[int, GroupSettings], is_whole_step: bool
     ) -> None:
         """If it does not reach its end, steps and checkpoints say so until another is loaded."""
         if device := plan.captured_device():
@@ -209,7 +183,7 @@ class SteppingOptimizer(MonitorMetrics):
         changes: dict[int, Group] = {}
 
         def totals() -> Totals:
-            own, early = plan.totals(gathered), self._early.totals
+            own, early = plan.totals(gathered, not self._shares_running), self._early.totals
             return early | {
                 name: total + early[name] if name in early else total for name, total in own.items()
             }
@@ -236,7 +210,7 @@ class SteppingOptimizer(MonitorMetrics):
                 if gathered or self._early.params:
                     self._clock.tick()
                 if self._early.values:
-                    self._early = _EarlySteps()
+                    self._early = EarlySteps()
             self._is_torn = was_torn
         if is_whole_step:
             self._after_step()
@@ -260,24 +234,6 @@ class SteppingOptimizer(MonitorMetrics):
                 else:
                     group[name] = value if isinstance(value, Tensor) else type(self._running[name])(value)
 
-    def _place(self, param: Tensor) -> tuple[int, int]:
-        """The parameter's group, and its number among all parameters."""
-        index, offset, number = self._places.get(id(param), (0, 0, 0))
-        own = self.param_groups[index]["params"] if index < len(self.param_groups) else ()
-        if offset >= len(own) or own[offset] is not param:
-            self._places = {}
-        if not self._places:
-            numbers = itertools.count()
-            self._places = {
-                id(known): (index, offset, next(numbers))
-                for index, group in enumerate(self.param_groups)
-                for offset, known in enumerate(group["params"])
-            }
-        if id(param) not in self._places:
-            raise ValueError("This parameter is not one of the optimizer's. Add it with add_param_group().")
-        index, _, number = self._places[id(param)]
-        return index, number
-
     def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
         """Updates one parameter now, as OneTrainer's and kohya's hooks ask. Free its gradient afterwards.
 
@@ -286,7 +242,7 @@ class SteppingOptimizer(MonitorMetrics):
         """
         self._step_some([p])
 
-    @_disable_dynamo
+    @disable_dynamo
     def _step_some(self, params: Sequence[Tensor]) -> None:
         """Takes a time that does not grow with the other parameters, unless something has changed."""
         if is_traced():
@@ -368,6 +324,3 @@ class SteppingOptimizer(MonitorMetrics):
             state.repair(self.state[param], layout, sharding.local(param), self._clock)
             if not is_traced():
                 named.add_names(self.state[param], layout, self._clock)
-
-    def _traits(self, group: Group) -> Traits:
-        return Settings(self._parsers(), self._switches, self._running).read(group).traits

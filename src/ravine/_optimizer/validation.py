@@ -15,8 +15,6 @@ from ravine._optimizer.settings import Group
 _USE_ITS_OWN = "Use the checkpoint of this model, as it was saved."
 # DDP, torch.compile, FSDP and activation checkpointing put these into a parameter's name.
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-# None is the role of a statistic: a mean of squares, a norm or a factor.
-_NEVER_NEGATIVE = (Role.SQUARES, Role.ACCUMULATOR, Role.PEAK, None)
 
 
 def _bare_names(groups: Sequence[Group]) -> list[str]:
@@ -69,7 +67,7 @@ def check_keys(saved: Mapping[str, Any], layout: Layout, saved_format: str | Non
         )
     # Distributed checkpoint fills in the live optimizer's tensors, and leaves those that the file lacks
     # as they are. Their zeros must not pass for saved state.
-    for name, (role, _) in layout.program.states.items():
+    for name, (role, *_) in layout.program.states.items():
         if saved_format and role is not None and role is not Role.WEIGHTS and layout.is_large:
             arrays = roles.state_format(role, saved_format, "float32", layout.possible_block).arrays(name)
             if foreign := saved.keys() & {name, f"{name}_codes"} - {array.name for array in arrays}:
@@ -86,11 +84,11 @@ def _smallest(tensor: Tensor) -> float:
 def check_values(saved: Mapping[str, Any], layout: Layout) -> bool:
     """Gives whether the state has a NaN, as that of a run which has diverged may."""
     has_nan = False
-    for name, (role, _) in layout.program.states.items():
+    for name, (*_, is_signed) in layout.program.states.items():
         if value := state.held(saved, name, layout):
             floats = value.parts[-1]  # of codes, their scales
             is_nan = (smallest := _smallest(floats)) != smallest
-            if (role in _NEVER_NEGATIVE or len(value.parts) > 1) and (
+            if (not is_signed or len(value.parts) > 1) and (
                 smallest < 0 or (is_nan and bool((floats < 0).any()))
             ):
                 raise ValueError(

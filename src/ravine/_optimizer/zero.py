@@ -1,21 +1,17 @@
 """Being built by ZeroRedundancyOptimizer."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ravine._engine.agreement import Agreement
-from ravine._engine.wrappers import Zero as Zero
+from ravine._engine.wrappers import Zero
 from ravine._optimizer.checkpoint import RULE_KEY
-
-if TYPE_CHECKING:
-    from ravine._optimizer.base import RuleOptimizer
+from ravine._optimizer.described import DescribedOptimizer
 
 
 @contextlib.contextmanager
-def own_groups(optimizer: RuleOptimizer, params: Any) -> Iterator[Any]:
+def own_groups(optimizer: DescribedOptimizer, params: Any) -> Iterator[Any]:
     """Gives the groups to add. If one rank's share of the parameters is refused, all ranks raise."""
     if not (zero := Zero.constructing()):
         yield params
@@ -32,6 +28,5 @@ def own_groups(optimizer: RuleOptimizer, params: Any) -> Iterator[Any]:
 
     zero.owner.register_load_state_dict_pre_hook(check_rule)
     optimizer._zero = zero
-    optimizer._forget_plans()
     with Agreement(zero.groups).together():
         yield zero.without_defaults(params)

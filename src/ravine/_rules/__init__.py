@@ -1,34 +1,15 @@
-"""One file a rule."""
+"""One file a rule, written with `ravine.rules` alone. Each registers itself when it is imported here."""
 
-from ravine._rules.adafactor import Adafactor
-from ravine._rules.adagrad import Adagrad
-from ravine._rules.adam import Adam, AdamW
-from ravine._rules.ademamix import AdEMAMix
-from ravine._rules.dadapt import DAdaptAdam, DAdaptLion
-from ravine._rules.lamb import Lamb
-from ravine._rules.lion import Lion
-from ravine._rules.muon import Muon
-from ravine._rules.no_op import NoOp
-from ravine._rules.outlier_lions import AdaLRLion, ClipLion
-from ravine._rules.prodigy import Prodigy
-from ravine._rules.schedule_free import ScheduleFreeAdamW
-from ravine._rules.sgd import SGD
+import importlib
+import pkgutil
 
-__all__ = [
-    "SGD",
-    "AdEMAMix",
-    "AdaLRLion",
-    "Adafactor",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "ClipLion",
-    "DAdaptAdam",
-    "DAdaptLion",
-    "Lamb",
-    "Lion",
-    "Muon",
-    "NoOp",
-    "Prodigy",
-    "ScheduleFreeAdamW",
-]
+_MODULES = [importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
+_CLASSES = {
+    name: value
+    for module in _MODULES
+    for name, value in vars(module).items()
+    if getattr(value, "_declared_by", None) is value is not None
+}
+globals().update(_CLASSES)
+# llm-foundry's three are known by their names only.
+__all__ = sorted(_CLASSES.keys() - {"AdaLRLion", "ClipLion", "NoOp"})

@@ -1,40 +1,82 @@
 """Adafactor."""
 
-import math
-from collections.abc import Sequence
-from typing import ClassVar, cast
+from typing import Any
 
-from torch import Tensor
-from torch.optim.optimizer import ParamsT
-
-from ravine._engine.trace import Options, Step
-from ravine._expressions.expr import Expr, Space
-from ravine._expressions.functions import at_least, at_most, average, mean, rms, sqrt
-from ravine._formats.roles import Role
-from ravine._optimizer.base import NamedLikeTorchs
-from ravine._optimizer.kohya import kohyas_call
-from ravine._optimizer.options import DECAY_RATE, NON_NEGATIVE, POSITIVE, Range, optional, parse_flag, several
-from ravine._optimizer.settings import Group
-from ravine._rules.shared import cautious, unless_frozen
+from ravine import rules
+from ravine._rules.shared import unless_frozen
+from ravine.rules import Expr, Step, at_least, at_most, mean, option, rms, sqrt
 
 _PEAK_RELATIVE_STEP = 1e-2
 
 
-def _normalised(x: Step, squares: Expr, beta: Expr) -> Expr:
-    """The gradient over the root of its average square, which for a matrix has rank one."""
-    if not x.is_matrix:
-        return x.grad / sqrt(
-            x.store("exp_avg_sq", average(x.state("exp_avg_sq", Role.SQUARES), squares, beta))
-        )
-    rows, columns = (
-        x.store(name, average(x.statistic(name, space), mean(squares, space), beta))
-        for name, space in (("exp_avg_sq_row", Space.ROWS), ("exp_avg_sq_col", Space.COLUMNS))
-    )
+def over_factored_root(x: Step, value: Expr, name: str, squares: Expr, beta: Expr) -> Expr:
+    """Divides by the root of an average of squares that has rank one: a matrix keeps its rows and columns."""
+    rows = x.average(f"{name}_row", mean(squares, "row"), beta, "squares", "row")
+    columns = x.average(f"{name}_col", mean(squares, "column"), beta, "squares", "column")
     # Two roots, not the root of a ratio: an unused row's 1e-30 over a large mean would underflow.
-    return x.grad * (sqrt(mean(rows, Space.MATRICES)) / sqrt(rows)) * (1 / sqrt(columns))
+    return value * (sqrt(mean(rows, "matrix")) / sqrt(rows)) * (1 / sqrt(columns))
 
 
-class Adafactor(NamedLikeTorchs):
+def over_root(x: Step, grad: Expr, squares: Expr, beta: Expr) -> Expr:
+    if x.is_matrix:
+        return over_factored_root(x, grad, "exp_avg_sq", squares, beta)
+    return grad / sqrt(x.average("exp_avg_sq", squares, beta, "squares"))
+
+
+def _adafactor(
+    x: Step,
+    update: Expr,
+    lr: Expr,
+    eps: tuple[Expr, Expr] = option(
+        (1e-30, 1e-3), "Added to the squares; the least scale of a tensor.", "[0, inf)"
+    ),
+    clip_threshold: Expr = option(1.0, "The largest root mean square of an update.", "(0, inf)"),
+    decay_rate: Expr = option(-0.8, "The squares decay at the rate 1 - t**decay_rate.", "(-inf, 0]"),
+    beta1: Expr | None = option(None, "The decay rate of a momentum, or None for none.", "[0, 1)"),
+    scale_parameter: bool = option(True, "Multiplies the lr by the tensor's root mean square."),
+    relative_step: bool = option(True, "Uses the rule's own schedule."),
+    warmup_init: bool = option(False, "Starts that schedule with a warm-up."),
+    caution: bool = option(False, "Drops the elements of the momentum that disagree with the gradient."),
+) -> Expr:
+    size = lr
+    if relative_step:
+        ceiling = 1e-6 * x.count if warmup_init else _PEAK_RELATIVE_STEP
+        size = lr / _PEAK_RELATIVE_STEP * at_most(1 / sqrt(x.count), ceiling)
+    if scale_parameter:
+        size = size * at_least(rms(x.weight), eps[1])
+    x.lr, x.weight_decay = 1, size * x.weight_decay
+    update = over_root(x, update, update * update + eps[0], 1 - x.count**decay_rate)
+    update = update * (size / at_least(rms(update) / clip_threshold, 1))
+    if beta1 is None:
+        return update
+    return rules.cautious(x, x.average("exp_avg", update, beta1), caution) * unless_frozen(1, lr)
+
+
+def _prepare(arguments: dict[str, Any]) -> None:
+    if arguments["lr"] is None:
+        if not arguments["relative_step"]:
+            raise ValueError("relative_step=False needs an lr, such as 1e-3.")
+        arguments["lr"] = _PEAK_RELATIVE_STEP
+
+
+def _check(group: dict[str, Any]) -> None:
+    if group["warmup_init"] and not group["relative_step"]:
+        raise ValueError("warmup_init=True needs relative_step=True. With a fixed lr, use a scheduler.")
+    if group["caution"] and group["beta1"] is None:
+        raise ValueError("caution=True acts on a momentum. Set beta1 too.")
+
+
+class Adafactor(
+    rules.Optimizer,
+    transforms=[_adafactor],
+    # A trainer's lr is a step size, at which a relative step scaled by the weights would stand still.
+    names={"adafactor": {"relative_step": False, "scale_parameter": False}},
+    kind="adafactor",
+    signature="lr eps clip_threshold decay_rate beta1 weight_decay scale_parameter relative_step warmup_init",
+    prepare=_prepare,
+    check=_check,
+    lr=None,
+):
     """Adafactor (Shazeer and Stern, arXiv 1804.04235) as transformers has it, which torch's is not.
 
         u = g / sqrt(V), where V_ij = R_i * C_j / mean(R) averages g**2 + eps[0] by row and column
@@ -46,52 +88,6 @@ class Adafactor(NamedLikeTorchs):
     a matrix; one value a weight for vectors, and one more with `beta1`.
     """
 
-    _options: ClassVar = {
-        "eps": several(2, NON_NEGATIVE),
-        "clip_threshold": POSITIVE,
-        "decay_rate": Range(-math.inf, 0, "(]"),
-        "beta1": optional(DECAY_RATE),
-        **dict.fromkeys(("scale_parameter", "relative_step", "warmup_init", "caution"), parse_flag),
-    }
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor | None = None,
-        eps: Sequence[float] = (1e-30, 1e-3),
-        clip_threshold: float = 1.0,
-        decay_rate: float = -0.8,
-        beta1: float | None = None,
-        weight_decay: float = 0.0,
-        scale_parameter: bool = True,
-        relative_step: bool = True,
-        warmup_init: bool = False,
-        *,
-        caution: bool = False,
-        state_format: str = "auto",
-        weight_rounding: str = "stochastic",
-        decay_scaling: str = "lr",
-        max_grad_norm: float | None = None,
-        backend: str = "auto",
-        capturable: bool = False,
-    ) -> None:
-        if lr is not None and (call := kohyas_call()):
-            stated = call["optimizer_kwargs"]
-            # kohya's lr is a step size, at which a relative step scaled by the weights would stand still.
-            relative_step = stated.get("relative_step", stated.get("warmup_init", False))
-            scale_parameter = stated.get("scale_parameter", False)
-        if optional(NON_NEGATIVE)("lr", lr) is None:
-            if not parse_flag("relative_step", relative_step):
-                raise ValueError("relative_step=False needs an lr, such as 1e-3.")
-            lr = _PEAK_RELATIVE_STEP
-        super().__init__({name: value for name, value in locals().items() if name not in ("call", "stated")})
-
-    def _check_group(self, group: Group) -> None:
-        if group["warmup_init"] and not group["relative_step"]:
-            raise ValueError("warmup_init=True needs relative_step=True. With a fixed lr, use a scheduler.")
-        if group["caution"] and group["beta1"] is None:
-            raise ValueError("caution=True acts on a momentum. Set beta1 too.")
-
     def effective_lr(self) -> list[float]:
         """Each group's step size, before `scale_parameter` multiplies it by a tensor's own size."""
         rates = super().effective_lr()
@@ -101,18 +97,3 @@ class Adafactor(NamedLikeTorchs):
                 ceiling = 1e-6 * t if group["warmup_init"] else _PEAK_RELATIVE_STEP
                 rates[index] *= min(ceiling, t**-0.5) / _PEAK_RELATIVE_STEP
         return rates
-
-    @staticmethod
-    def _rule(x: Step, o: Options) -> Expr:
-        lr, (tiny, smallest_scale) = o.lr, cast(tuple[Expr, Expr], o.eps)
-        if o.relative_step:
-            ceiling = 1e-6 * x.count if o.warmup_init else _PEAK_RELATIVE_STEP
-            lr = lr / _PEAK_RELATIVE_STEP * at_most(1 / sqrt(x.count), ceiling)
-        if o.scale_parameter:
-            lr = lr * at_least(rms(x.weight), smallest_scale)
-        direction = _normalised(x, x.grad * x.grad + tiny, 1 - x.count**o.decay_rate)
-        update = direction * (lr / at_least(rms(direction) / o.clip_threshold, 1))
-        if o.beta1 is not None:
-            update = x.store("exp_avg", average(x.state("exp_avg", Role.AVERAGE), update, o.beta1))
-            update = cautious(update, x.grad, o) * unless_frozen(1, o)
-        return x.weight - (update + lr * o.weight_decay * x.weight)

@@ -1,20 +1,29 @@
 """Adagrad."""
 
-from typing import ClassVar
-
-from torch import Tensor
-from torch.optim.optimizer import ParamsT
-
-from ravine._engine.trace import Options, Step
-from ravine._expressions.expr import Expr, where
-from ravine._expressions.functions import sqrt
-from ravine._formats.roles import Role
-from ravine._optimizer.base import NamedLikeTorchs
-from ravine._optimizer.options import NON_NEGATIVE, parse_flag
-from ravine._rules.shared import split_decay
+from ravine.rules import Expr, Optimizer, Step, l2_decay, maximize, option, sqrt
 
 
-class Adagrad(NamedLikeTorchs):
+def _scale_by_sum_of_squares(
+    x: Step,
+    update: Expr,
+    lr_decay: Expr = option(0.0, "Divides the lr by 1 + (t - 1) * lr_decay.", "[0, inf)"),
+    initial_accumulator_value: Expr = option(0.0, "Where the sum of squares starts.", "[0, inf)"),
+    eps: Expr = option(1e-10, "Added to the root of the sum.", "[0, inf)"),
+) -> Expr:
+    squares = x.store("sum", x.state("sum", "accumulator", start=initial_accumulator_value) + update * update)
+    x.lr /= 1 + (x.count - 1) * lr_decay
+    return update / (sqrt(squares) + eps)
+
+
+class Adagrad(
+    Optimizer,
+    transforms=[maximize, l2_decay, _scale_by_sum_of_squares],
+    names="adagrad",
+    kind="adagrad",
+    signature="lr lr_decay weight_decay initial_accumulator_value eps foreach * maximize differentiable "
+    "fused",
+    lr=1e-2,
+):
     """Adagrad (Duchi et al., JMLR 2011), with the arguments of `torch.optim.Adagrad`.
 
         s <- s + g**2
@@ -23,38 +32,3 @@ class Adagrad(NamedLikeTorchs):
     State: one value a weight, never narrower than 8 bits. Decay joins the gradient unless
     `decay_scaling="schedule"` is set.
     """
-
-    _options: ClassVar = {
-        **dict.fromkeys(("lr_decay", "initial_accumulator_value", "eps"), NON_NEGATIVE),
-        "maximize": parse_flag,
-    }
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-2,
-        lr_decay: float = 0.0,
-        weight_decay: float = 0.0,
-        initial_accumulator_value: float = 0.0,
-        eps: float = 1e-10,
-        foreach: bool | None = None,
-        *,
-        maximize: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        state_format: str = "auto",
-        weight_rounding: str = "stochastic",
-        decay_scaling: str = "lr",
-        max_grad_norm: float | None = None,
-        backend: str = "auto",
-        capturable: bool = False,
-    ) -> None:
-        super().__init__(locals())
-
-    @staticmethod
-    def _rule(x: Step, o: Options) -> Expr:
-        grad, decay = split_decay(x.weight, -x.grad if o.maximize else x.grad, o, decoupled=False)
-        before = where(x.count.equals(1), o.initial_accumulator_value, x.state("sum", Role.ACCUMULATOR))
-        squares = x.store("sum", before + grad * grad)
-        lr: Expr = o.lr / (1 + (x.count - 1) * o.lr_decay)
-        return x.weight - lr * (grad / (sqrt(squares) + o.eps) + decay * x.weight)

@@ -1,30 +1,11 @@
 """LAMB, and the presets for its published versions."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
-from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from ravine import rules
+from ravine.rules import Expr, Step, at_least, at_most, norm, option, sqrt, where
 
-from ravine._engine.trace import Options, Step
-from ravine._expressions.expr import Expr, where
-from ravine._expressions.functions import at_least, at_most, average, norm, sqrt
-from ravine._formats.roles import Role
-from ravine._optimizer.base import RuleOptimizer
-from ravine._optimizer.options import (
-    DECAY_RATE,
-    NON_NEGATIVE,
-    POSITIVE,
-    one_of,
-    optional,
-    parse_flag,
-    several,
-)
-from ravine._optimizer.settings import Group
-from ravine._rules.shared import cautious, split_decay
-
-BY_VARIANT: Any = "variant"
 _PAPER = {
     "bias_correction": True,
     "eps": 1e-6,
@@ -45,27 +26,74 @@ VARIANTS = {
     "deepspeed": _OUTER | {"min_trust_ratio": 0.01},
     "opennmt": _OUTER | {"adam_w_mode": False},
 }
-_FLAGS = (
-    "bias_correction",
-    "grad_averaging",
-    "trust_clip",
-    "always_adapt",
-    "outer_correction",
-    "adam_w_mode",
-)
 
 
-def _trust_ratio(weight: Expr, direction: Expr, o: Options) -> Expr:
-    size, length = norm(weight), norm(direction)
-    if o.max_weight_norm is not None:
-        size = at_most(size, o.max_weight_norm)
-    ratio = at_least(where((size > 0) & (length > 0), size / length, 1), o.min_trust_ratio)
-    if o.max_trust_ratio is not None:
-        ratio = at_most(ratio, o.max_trust_ratio)
-    return at_most(ratio, 1) if o.trust_clip else ratio
+def _scale_by_moments(
+    x: Step,
+    update: Expr,
+    betas: tuple[Expr, Expr] = option(
+        (0.9, 0.999), "The decay rates of the momentum and of the squares.", "[0, 1)"
+    ),
+    eps: Expr = option(1e-6, "Added to the root of the squares.", "[0, inf)"),
+    bias_correction: bool = option(True, "Corrects both averages for starting at zero."),
+    outer_correction: bool = option(False, "Puts that correction on the lr, outside the trust ratio."),
+    grad_averaging: bool = option(True, "Multiplies the gradient by 1 - beta1 in the momentum."),
+    adam_w_mode: bool = option(True, "Adds the weight decay to the update, rather than to the gradient."),
+) -> Expr:
+    grad = update if adam_w_mode else rules.l2_decay(x, update)
+    m = x.store("exp_avg", betas[0] * x.state("exp_avg") + (1 - betas[0] if grad_averaging else 1) * grad)
+    v = x.average("exp_avg_sq", grad * grad, betas[1], "squares")
+    root = sqrt(1 - betas[1] ** x.count)
+    correction = root / (1 - betas[0] ** x.count)
+    if bias_correction and outer_correction:
+        x.lr *= correction
+    elif bias_correction:
+        m, eps = m * correction, eps * root
+    return m / (sqrt(v) + eps)
 
 
-class Lamb(RuleOptimizer):
+def _scale_by_trust_ratio(
+    x: Step,
+    update: Expr,
+    max_weight_norm: Expr | None = option(None, "Caps the weights' norm in the trust ratio.", "(0, inf)"),
+    min_trust_ratio: Expr = option(0.0, "The smallest trust ratio.", "[0, inf)"),
+    max_trust_ratio: Expr | None = option(None, "The largest trust ratio.", "(0, inf)"),
+    trust_clip: bool = option(False, "Caps the trust ratio at 1."),
+    always_adapt: bool = option(True, "Uses the trust ratio in groups without weight decay too."),
+    decays: bool = rules.switch(lambda group: not group["always_adapt"] and group["weight_decay"] != 0),
+) -> Expr:
+    if always_adapt or decays:
+        size, length = norm(x.weight), norm(update)
+        size = size if max_weight_norm is None else at_most(size, max_weight_norm)
+        ratio = at_least(where((size > 0) & (length > 0), size / length, 1), min_trust_ratio)
+        ratio = ratio if max_trust_ratio is None else at_most(ratio, max_trust_ratio)
+        x.lr *= at_most(ratio, 1) if trust_clip else ratio
+    return update
+
+
+def _prepare(arguments: dict[str, Any]) -> None:
+    preset = VARIANTS[arguments["variant"]]
+    arguments.update({name: preset[name] for name in preset if str(arguments[name]) == "variant"})
+
+
+def _check(group: dict[str, Any]) -> None:
+    if group["min_trust_ratio"] > (group["max_trust_ratio"] or math.inf):
+        raise ValueError("min_trust_ratio is above max_trust_ratio. Lower the one or raise the other.")
+
+
+class Lamb(
+    rules.Optimizer,
+    transforms=[_scale_by_moments, rules.cautious, rules.decoupled_decay, _scale_by_trust_ratio],
+    names="lamb",
+    kind="lamb",
+    signature="lr bias_correction betas eps weight_decay grad_averaging max_grad_norm trust_clip "
+    "always_adapt * variant outer_correction adam_w_mode max_weight_norm min_trust_ratio max_trust_ratio "
+    "caution foreach",
+    presets={"variant": option("paper", "The published version whose defaults to use.", tuple(VARIANTS))},
+    prepare=_prepare,
+    check=_check,
+    **dict[str, Any].fromkeys(_PAPER, "variant"),
+):
     """Adam's direction, scaled for each tensor to its own norm (You et al., arXiv 1904.00962).
 
         u = (m / (1 - beta1**t)) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * p
@@ -76,70 +104,3 @@ class Lamb(RuleOptimizer):
     is left at "variant". State: two values a weight. lr is the share by which a tensor changes in
     a step, so AdamW's does not carry over: ask `ravine.translate`.
     """
-
-    _options: ClassVar = {
-        "betas": several(2, DECAY_RATE),
-        "eps": NON_NEGATIVE,
-        "max_weight_norm": optional(POSITIVE),
-        "min_trust_ratio": NON_NEGATIVE,
-        "max_trust_ratio": optional(POSITIVE),
-        **dict.fromkeys((*_FLAGS, "caution"), parse_flag),
-    }
-    _presets = ("variant",)
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        bias_correction: bool = BY_VARIANT,
-        betas: Sequence[float] = (0.9, 0.999),
-        eps: float = BY_VARIANT,
-        weight_decay: float = BY_VARIANT,
-        grad_averaging: bool = True,
-        max_grad_norm: float | None = BY_VARIANT,
-        trust_clip: bool = False,
-        always_adapt: bool = BY_VARIANT,
-        *,
-        variant: str = "paper",
-        outer_correction: bool = BY_VARIANT,
-        adam_w_mode: bool = BY_VARIANT,
-        max_weight_norm: float | None = BY_VARIANT,
-        min_trust_ratio: float = BY_VARIANT,
-        max_trust_ratio: float | None = BY_VARIANT,
-        caution: bool = False,
-        foreach: bool | None = None,
-        state_format: str = "auto",
-        weight_rounding: str = "stochastic",
-        decay_scaling: str = "lr",
-        backend: str = "auto",
-        capturable: bool = False,
-    ) -> None:
-        given = dict(locals())
-        preset = VARIANTS[one_of(*VARIANTS)("variant", variant)]
-        super().__init__(given | {name: preset[name] for name in preset if str(given[name]) == BY_VARIANT})
-
-    def _check_group(self, group: Group) -> None:
-        if group["min_trust_ratio"] > (group["max_trust_ratio"] or math.inf):
-            raise ValueError("min_trust_ratio is above max_trust_ratio. Lower the one or raise the other.")
-
-    @staticmethod
-    def _switches(group: Group) -> dict[str, Any]:
-        return {"adapts": group["always_adapt"] or group["weight_decay"] != 0}
-
-    @staticmethod
-    def _rule(x: Step, o: Options) -> Expr:
-        beta1, beta2 = o.betas
-        grad, decay = split_decay(x.weight, x.grad, o, o.adam_w_mode)
-        gain = 1 - beta1 if o.grad_averaging else 1
-        m = x.store("exp_avg", beta1 * x.state("exp_avg", Role.AVERAGE) + gain * grad)
-        v = x.store("exp_avg_sq", average(x.state("exp_avg_sq", Role.SQUARES), grad * grad, beta2))
-        root = sqrt(1 - beta2**x.count)
-        correction, lr, eps = root / (1 - beta1**x.count), o.lr, o.eps
-        if o.bias_correction and o.outer_correction:
-            lr = lr * correction
-        elif o.bias_correction:
-            m, eps = m * correction, eps * root
-        direction = cautious(m / (sqrt(v) + eps), grad, o) + decay * x.weight
-        if o.adapts:
-            lr = lr * _trust_ratio(x.weight, direction, o)
-        return x.weight - lr * direction

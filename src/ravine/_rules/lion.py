@@ -1,28 +1,41 @@
 """Lion."""
 
-from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any
 
-from torch import Tensor
-from torch.optim.optimizer import ParamsT
-
-from ravine._engine.trace import Options, Step
-from ravine._expressions.expr import Expr
-from ravine._expressions.functions import average, sign
-from ravine._formats.roles import Role
-from ravine._optimizer.base import RuleOptimizer
-from ravine._optimizer.options import FRACTION, parse_flag, several
-from ravine._rules.shared import cautious
+from ravine.rules import Expr, Optimizer, Step, average, cautious, option, sign
 
 
-def lion_step(x: Step, o: Options, momentum: Expr, grad: Expr, lr: Expr) -> Expr:
-    beta1, beta2 = o.betas
-    direction = cautious(sign(average(momentum, grad, beta1)), grad, o)
-    x.store("exp_avg", average(momentum, grad, beta2))
-    return x.weight - lr * (direction + o.weight_decay * x.weight)
+def scale_by_lion(
+    x: Step,
+    update: Expr,
+    betas: tuple[Expr, Expr] = option(
+        (0.9, 0.99), "The momentum's share of the update, and its decay rate.", "[0, 1]"
+    ),
+) -> Expr:
+    momentum = x.state("exp_avg")
+    x.store("exp_avg", average(momentum, update, betas[1]))
+    return sign(average(momentum, update, betas[0]))
 
 
-class Lion(RuleOptimizer):
+def _prepare(arguments: dict[str, Any]) -> None:
+    if arguments["decoupled_weight_decay"]:
+        arguments.update(decay_scaling="schedule", decay_base_lr=arguments["lr"])
+
+
+class Lion(
+    Optimizer,
+    transforms=[scale_by_lion, cautious],
+    names={
+        "lion": {},
+        "decoupled_lionw": {"decay_scaling": "schedule"},
+        "decoupled_lionw_8b": {"decay_scaling": "schedule", "lr": 1e-3, "state_format": "8bit"},
+    },
+    kind="lion",
+    signature="lr betas weight_decay use_triton decoupled_weight_decay",
+    presets={"decoupled_weight_decay": option(False, "Divides weight_decay by the constructor's lr.")},
+    prepare=_prepare,
+    lr=1e-4,
+):
     """Steps by the sign of a momentum (Chen et al., arXiv 2302.06675), with lion-pytorch's arguments.
 
         p <- p - lr * (sign(beta1 * m + (1 - beta1) * g) + weight_decay * p)
@@ -32,32 +45,3 @@ class Lion(RuleOptimizer):
     much, or ask `ravine.translate`. `decoupled_weight_decay=True` is `decay_scaling="schedule"`
     with the constructor's lr as every group's starting one.
     """
-
-    _options: ClassVar = {"betas": several(2, FRACTION), "caution": parse_flag}
-    _presets = ("decoupled_weight_decay",)
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-4,
-        betas: Sequence[float] = (0.9, 0.99),
-        weight_decay: float = 0.0,
-        use_triton: bool = False,
-        decoupled_weight_decay: bool = False,
-        *,
-        caution: bool = False,
-        state_format: str = "auto",
-        weight_rounding: str = "stochastic",
-        decay_scaling: str = "lr",
-        max_grad_norm: float | None = None,
-        backend: str = "auto",
-        capturable: bool = False,
-    ) -> None:
-        if parse_flag("decoupled_weight_decay", decoupled_weight_decay):
-            super().__init__(locals() | {"decay_scaling": "schedule", "decay_base_lr": lr})
-        else:
-            super().__init__(locals())
-
-    @staticmethod
-    def _rule(x: Step, o: Options) -> Expr:
-        return lion_step(x, o, x.state("exp_avg", Role.AVERAGE), x.grad, o.lr)

@@ -1,33 +1,15 @@
 """Muon."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim.optimizer import ParamsT
+from torch import Tensor
 
-from ravine._engine.trace import Options, Step, Transform
-from ravine._expressions.expr import Expr
-from ravine._expressions.functions import average
-from ravine._formats.roles import Role
-from ravine._optimizer.base import NamedLikeTorchs
-from ravine._optimizer.options import (
-    DECAY_RATE,
-    FINITE,
-    NON_NEGATIVE,
-    POSITIVE,
-    one_of,
-    optional,
-    parse_flag,
-    several,
-    whole,
-)
-from ravine._optimizer.settings import Group
-from ravine._rules.adam import adam_direction
+from ravine import rules
 from ravine._rules.muon_groups import muon_groups
-from ravine._rules.shared import cautious
+from ravine.rules import Expr, Step, average, option
 
 
 def _orthogonalised(update: Tensor, group: Mapping[str, Any]) -> Tensor:
@@ -48,16 +30,51 @@ def _orthogonalised(update: Tensor, group: Mapping[str, Any]) -> Tensor:
     return (factor * (x.T if rows > columns else x)).reshape(update.shape)
 
 
-def muon_step(x: Step, o: Options, orthogonalise: Transform) -> Expr:
-    if o.use_muon and x.is_matrix:
-        m = x.store("momentum_buffer", average(x.state("momentum_buffer", Role.AVERAGE), x.grad, o.momentum))
-        direction = x.transform(orthogonalise, average(m, x.grad, o.momentum) if o.nesterov else m)
-    else:
-        direction = adam_direction(x, x.grad, o.adamw_betas, o.adamw_eps)
-    return x.weight - o.lr * (cautious(direction, x.grad, o) + o.weight_decay * x.weight)
+def _muon(
+    x: Step,
+    update: Expr,
+    momentum: Expr = option(0.95, "The momentum's decay rate.", "[0, 1)"),
+    nesterov: bool = option(True, "Uses Nesterov's momentum."),
+    ns_coefficients: Any = option((3.4445, -4.775, 2.0315), "The coefficients of the Newton-Schulz steps."),
+    eps: Expr = option(1e-7, "The least norm that a matrix is divided by.", "(0, inf)"),
+    ns_steps: Expr = option(5, "The number of Newton-Schulz steps.", "[0, inf)", kind=int),
+    adjust_lr_fn: str | None = option(
+        None, "How the step depends on the shape.", ("original", "match_rms_adamw")
+    ),
+    adamw_lr: Expr | None = option(None, "The lr of groups with use_muon=False.", "[0, inf)"),
+    adamw_betas: tuple[Expr, Expr] = option((0.9, 0.95), "AdamW's betas.", "[0, 1)"),
+    adamw_eps: Expr = option(1e-8, "AdamW's eps.", "(0, inf)"),
+    use_muon: bool = option(True, "Whether the group's matrices are orthogonalised."),
+) -> Expr:
+    if not (use_muon and x.is_matrix):
+        return rules.scale_by_adam(x, update, adamw_betas, adamw_eps, amsgrad=False)
+    m = x.average("momentum_buffer", update, momentum)
+    return x.apply(_orthogonalised, average(m, update, momentum) if nesterov else m)
 
 
-class Muon(NamedLikeTorchs):
+def _complete(group: dict[str, Any], written: dict[str, Any]) -> None:
+    if group["adamw_lr"] is None:
+        return
+    if group["use_muon"] and any(param.ndim < 2 for param in group["params"]):
+        raise ValueError(
+            "adamw_lr needs the vectors in a group with use_muon=False. Pass the module instead."
+        )
+    if not group["use_muon"] and "lr" not in written:
+        group["lr"] = group["adamw_lr"]
+        group["decay_base_lr"] = written.get("decay_base_lr", written.get("initial_lr", group["lr"]))
+
+
+class Muon(
+    rules.Optimizer,
+    transforms=[_muon, rules.cautious],
+    names="muon",
+    kind="muon",
+    signature="lr weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn",
+    fixed={"use_muon": True},
+    route=muon_groups,
+    complete=_complete,
+    weight_decay=0.1,
+):
     """Steps by the orthogonalised momentum (Jordan et al., 2024), with the arguments of `torch.optim.Muon`.
 
         m <- momentum * m + (1 - momentum) * g
@@ -68,56 +85,3 @@ class Muon(NamedLikeTorchs):
     A convolution is a matrix with a row for each output channel. State: one value a weight. With
     `adjust_lr_fn="match_rms_adamw"`, AdamW's lr and weight_decay carry over.
     """
-
-    _options: ClassVar = {
-        "momentum": DECAY_RATE,
-        "ns_coefficients": several(3, FINITE),
-        "ns_steps": whole(0),
-        "adjust_lr_fn": optional(one_of("original", "match_rms_adamw")),
-        "adamw_betas": several(2, DECAY_RATE),
-        **dict.fromkeys(("eps", "adamw_eps"), POSITIVE),
-        **dict.fromkeys(("nesterov", "use_muon", "caution"), parse_flag),
-    }
-
-    def __init__(
-        self,
-        params: ParamsT | nn.Module,
-        lr: float | Tensor = 1e-3,
-        weight_decay: float = 0.1,
-        momentum: float = 0.95,
-        nesterov: bool = True,
-        ns_coefficients: Sequence[float] = (3.4445, -4.775, 2.0315),
-        eps: float = 1e-7,
-        ns_steps: int = 5,
-        adjust_lr_fn: str | None = None,
-        *,
-        adamw_lr: float | None = None,
-        adamw_betas: Sequence[float] = (0.9, 0.95),
-        adamw_eps: float = 1e-8,
-        caution: bool = False,
-        state_format: str = "auto",
-        weight_rounding: str = "stochastic",
-        decay_scaling: str = "lr",
-        max_grad_norm: float | None = None,
-        backend: str = "auto",
-        capturable: bool = False,
-    ) -> None:
-        adamw_lr = optional(NON_NEGATIVE)("adamw_lr", adamw_lr)
-        params = muon_groups(params) if isinstance(params, nn.Module) else params
-        super().__init__(locals() | {"use_muon": True})
-
-    def _defaults_for(self, written: Group) -> Group:
-        lr = written.get("adamw_lr", self.defaults["adamw_lr"])
-        is_adamw = lr is not None and not parse_flag("use_muon", written.get("use_muon", True))
-        return self.defaults | {"lr": lr} if is_adamw else self.defaults
-
-    def _check_parameters(self, group: Group) -> None:
-        super()._check_parameters(group)
-        if group["adamw_lr"] is not None and group["use_muon"] and any(p.ndim < 2 for p in group["params"]):
-            raise ValueError(
-                "adamw_lr needs the vectors in a group with use_muon=False. Pass the module instead."
-            )
-
-    @staticmethod
-    def _rule(x: Step, o: Options) -> Expr:
-        return muon_step(x, o, _orthogonalised)

@@ -1,19 +1,32 @@
 """Sorts a module's parameters into those for Muon and those for AdamW."""
 
-from torch import Tensor, nn
+from typing import Any
 
-from ravine._optimizer.settings import Group
+from torch import Tensor, nn
 
 
 def _output_layer(module: nn.Module) -> nn.Module | None:
     declared = getattr(module, "get_output_embeddings", lambda: None)()
     if isinstance(declared, nn.Module):
         return declared
-    layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)]
+    layers = [
+        layer
+        for layer in module.modules()
+        if isinstance(
+            layer,
+            nn.Linear
+            | nn.Conv1d
+            | nn.Conv2d
+            | nn.Conv3d
+            | nn.ConvTranspose1d
+            | nn.ConvTranspose2d
+            | nn.ConvTranspose3d,
+        )
+    ]
     return layers[-1] if layers else None
 
 
-def muon_groups(module: nn.Module) -> list[Group]:
+def muon_groups(module: nn.Module) -> list[dict[str, Any]]:
     """Hidden matrices and convolutions first; then biases, norms, embeddings and the output layer."""
     output = _output_layer(module)
     for_adamw = {

@@ -1,24 +1,7 @@
 """llm-foundry's optimizer for runs that only evaluate."""
 
-from torch.optim.optimizer import ParamsT
-
-from ravine._engine.trace import Options, Step
-from ravine._expressions.expr import Expr
-from ravine._optimizer.base import RuleOptimizer
+from ravine.rules import Optimizer
 
 
-class NoOp(RuleOptimizer):
+class NoOp(Optimizer, transforms=[], names="no_op", signature="", lr=0.0):
     """Calls the closure and moves nothing. It takes no options, and its groups have lr 0."""
-
-    def __init__(self, params: ParamsT) -> None:
-        fixed = {
-            "state_format": "auto",
-            "weight_rounding": "stochastic",
-            "decay_scaling": "lr",
-            "backend": "auto",
-        }
-        super().__init__({"params": params, "lr": 0.0, "weight_decay": 0.0, "max_grad_norm": None, **fixed})
-
-    @staticmethod
-    def _rule(x: Step, o: Options) -> Expr:
-        return x.weight

@@ -1,20 +1,40 @@
 """Stochastic gradient descent."""
 
-from typing import Any, ClassVar
+from typing import Any
 
-from torch import Tensor
-from torch.optim.optimizer import ParamsT
-
-from ravine._engine.trace import Options, Step
-from ravine._expressions.expr import Expr, where
-from ravine._formats.roles import Role
-from ravine._optimizer.base import NamedLikeTorchs
-from ravine._optimizer.options import FINITE, NON_NEGATIVE, parse_flag
-from ravine._optimizer.settings import Group
-from ravine._rules.shared import cautious, split_decay
+from ravine import rules
+from ravine.rules import Expr, Step, option, where
 
 
-class SGD(NamedLikeTorchs):
+def _momentum(
+    x: Step,
+    update: Expr,
+    momentum: Expr = option(0.0, "The momentum's decay rate.", "[0, inf)"),
+    dampening: Expr = option(0.0, "The share of the gradient that the momentum leaves out."),
+    nesterov: bool = option(False, "Uses Nesterov's momentum."),
+    caution: bool = option(False, "Drops the elements of the momentum that disagree with the gradient."),
+    has_momentum: bool = rules.switch(lambda group: group["momentum"] != 0),
+) -> Expr:
+    if not has_momentum:
+        return update
+    gain = where(x.count == 1, 1, 1 - dampening)
+    buffer = x.store("momentum_buffer", momentum * x.state("momentum_buffer") + gain * update)
+    return rules.cautious(x, update + momentum * buffer if nesterov else buffer, caution)
+
+
+def _check(group: dict[str, Any]) -> None:
+    if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
+        raise ValueError("nesterov=True needs a momentum above 0 and dampening=0.")
+
+
+class SGD(
+    rules.Optimizer,
+    transforms=[rules.maximize, rules.l2_decay, _momentum],
+    names={"sgd": {}, "decoupled_sgdw": {"decay_scaling": "schedule"}},
+    kind="sgd",
+    signature="lr momentum dampening weight_decay nesterov * maximize foreach differentiable fused",
+    check=_check,
+):
     """SGD with momentum, with the arguments of `torch.optim.SGD`.
 
         b <- momentum * b + (1 - dampening) * g      (b = g on the first step)
@@ -23,52 +43,3 @@ class SGD(NamedLikeTorchs):
     State: one value a weight, or none without momentum. Decay joins the gradient, unless
     `decay_scaling="schedule"` makes this Composer's DecoupledSGDW.
     """
-
-    _options: ClassVar = {
-        "momentum": NON_NEGATIVE,
-        "dampening": FINITE,
-        **dict.fromkeys(("nesterov", "maximize", "caution"), parse_flag),
-    }
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        momentum: float = 0.0,
-        dampening: float = 0.0,
-        weight_decay: float = 0.0,
-        nesterov: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        caution: bool = False,
-        state_format: str = "auto",
-        weight_rounding: str = "stochastic",
-        decay_scaling: str = "lr",
-        max_grad_norm: float | None = None,
-        backend: str = "auto",
-        capturable: bool = False,
-    ) -> None:
-        super().__init__(locals())
-
-    def _check_group(self, group: Group) -> None:
-        if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
-            raise ValueError("nesterov=True needs a momentum above 0 and dampening=0.")
-
-    @staticmethod
-    def _switches(group: Group) -> dict[str, Any]:
-        return {"has_momentum": group["momentum"] != 0}
-
-    @staticmethod
-    def _rule(x: Step, o: Options) -> Expr:
-        grad, decay = split_decay(x.weight, -x.grad if o.maximize else x.grad, o, decoupled=False)
-        direction = grad
-        if o.has_momentum:
-            gain = where(x.count.equals(1), 1, 1 - o.dampening)
-            buffer = x.store(
-                "momentum_buffer", o.momentum * x.state("momentum_buffer", Role.AVERAGE) + gain * grad
-            )
-            direction = cautious(grad + o.momentum * buffer if o.nesterov else buffer, grad, o)
-        return x.weight - o.lr * (direction + decay * x.weight)

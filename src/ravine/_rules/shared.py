@@ -1,25 +1,37 @@
 """Terms that several rules have in common."""
 
-from ravine._engine.trace import Options
-from ravine._expressions.expr import Expr, Value, where
-from ravine._expressions.functions import at_least, mean
+from ravine.rules import Expr, Reference, Step, l2_decay, option, where
+
+BETAS = option((0.9, 0.999), "The decay rates of the momentum and of the squares.", "[0, 1)")
+EPS = option(1e-8, "Added to the root of the squares.", "[0, inf)")
 
 
-def cautious(direction: Expr, grad: Expr, o: Options) -> Expr:
-    """With `caution`, keeps the elements that agree with the gradient (Liang et al., arXiv 2411.16085)."""
-    if not o.caution:
-        return direction
-    agrees = where(direction * grad > 0, 1, 0)
-    return direction * agrees * (1 / at_least(mean(agrees), 1e-3))
+def torchs_decay(
+    x: Step,
+    update: Expr,
+    decoupled_weight_decay: bool = option(False, "Shrinks the weights, rather than adding to the gradient."),
+) -> Expr:
+    return update if decoupled_weight_decay else l2_decay(x, update)
 
 
-def split_decay(weight: Expr, grad: Expr, o: Options, decoupled: bool) -> tuple[Expr, Value]:
-    """The gradient and the rate of decoupled decay. Decay that is not decoupled joins the gradient (L2)."""
-    if decoupled or o.decay_scaling == "schedule":
-        return grad, o.weight_decay
-    return grad + o.weight_decay * weight, 0.0
-
-
-def unless_frozen(value: Value, o: Options, frozen: float = 0) -> Expr:
+def unless_frozen(value: Expr | float, lr: Expr, frozen: float = 0) -> Expr:
     """For rules in which lr 0 would not stop a group by itself."""
-    return where(o.lr > 0, value, frozen)
+    return where(lr > 0, value, frozen)
+
+
+def torchs(
+    name: str, options: str, state: str, optional: str = "", decoupled: bool | str = False
+) -> Reference:
+    """A class of `torch.optim`, with the keys that only it has."""
+    return Reference(
+        f"torch's {name}",
+        f"torch.optim.{name}",
+        options=f"lr eps weight_decay {options}",
+        optional=f"maximize {optional}",
+        inert={"foreach": None, "differentiable": False, "capturable": False},
+        off="differentiable",
+        state=state,
+        step="tensor",
+        decoupled=decoupled,
+        is_shardable=True,
+    )

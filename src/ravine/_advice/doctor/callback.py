@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
-from ravine._advice.doctor.doctor import Doctor
+from ravine._advice.doctor.examination import Examination
 from ravine._advice.doctor.report import Report
 
 
@@ -17,7 +17,7 @@ class DoctorCallback:
                 f"page must name a file, such as doctor.html, and {os.fspath(page)!r} is a folder."
             )
         self._page = page
-        self._doctor: Doctor | None = None
+        self._doctor: Examination | None = None
         self._step_loss: Tensor | None = None
 
     def report(self) -> Report:
@@ -29,7 +29,7 @@ class DoctorCallback:
     def _begin(self, optimizer: Optimizer, model: nn.Module) -> None:
         if self._doctor is not None:
             self._doctor.close()
-        self._doctor, self._step_loss = Doctor(optimizer, model), None
+        self._doctor, self._step_loss = Examination(optimizer, model), None
         self._is_main_process = not (
             distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
         )

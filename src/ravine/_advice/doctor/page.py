@@ -7,12 +7,12 @@ from importlib.resources import files
 import numpy as np
 
 from ravine._advice.doctor.charts import chart, decades, sparkline
+from ravine._advice.doctor.contents import LAYERS_SHOWN, Contents, number_text, printable
 from ravine._advice.doctor.finding import Finding
-from ravine._advice.doctor.report import LAYERS_SHOWN, Report, number_text, printable
 from ravine._advice.doctor.trends import median
 
 
-def render_page(report: Report) -> str:
+def render_page(report: Contents) -> str:
     style = files("ravine._advice.doctor").joinpath("page.css").read_text(encoding="utf-8")
     findings = "".join(map(_finding, report.findings))
     notes = "".join(f'<p class="note">{escape(note)}</p>' for note in report.notes)
@@ -57,7 +57,7 @@ def _finding(finding: Finding) -> str:
 </li>"""
 
 
-def _charts(report: Report) -> str:
+def _charts(report: Contents) -> str:
     curves, last = report._curves, report.steps
     steps, sampled = np.arange(1.0, last + 1), curves.sampled_steps.astype(float)
     losses, norms = curves.losses, curves.gradient_norms
@@ -73,7 +73,7 @@ def _charts(report: Report) -> str:
     return "".join(f"<figure><figcaption>{title}</figcaption>{svg}</figure>" for title, svg in drawn.items())
 
 
-def _layers(report: Report) -> str:
+def _layers(report: Contents) -> str:
     curves = report._curves
     if not curves.layers:
         return ""

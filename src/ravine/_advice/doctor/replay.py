@@ -1,7 +1,6 @@
 """Repeats a step of a ravine optimizer in fp64, on a twin that holds one tensor or its first rows."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from ravine._advice.doctor.history import Replayed
 from ravine._advice.doctor.sampling import Probe
 from ravine._engine import named, state
 from ravine._engine.sharding import is_sharded
+from ravine._expressions.expr import Space
 from ravine._optimizer.base import RuleOptimizer
 
 FIRST_REPLAY, SHORTEST_WAIT, STEPS_PER_WAIT = 8, 256, 8
@@ -52,12 +52,9 @@ class Replay:
     def _run_twin(self) -> Tensor:
         optimizer, weight = self._optimizer, self._before.clone()
         weight.grad = self._grad
-        # The library's own class, so that what a subclass adds or breaks counts as a difference.
-        rule = next(cls for cls in type(optimizer).__mro__ if cls.__module__.startswith("ravine."))
-        twin: Any = object.__new__(rule)
-        group = self._group | {"params": [weight], "backend": "eager", "state_format": "auto"}
-        states = defaultdict(dict, {weight: self._state})
-        twin.__setstate__({"defaults": dict(optimizer.defaults), "state": states, "param_groups": [group]})
+        # The rule's own class, so that what a subclass adds or breaks counts as a difference.
+        group = self._group | {"backend": "eager", "state_format": "auto"}
+        twin: Any = optimizer._declared_by._alone(optimizer.defaults, group, weight, self._state)
         # Prodigy's d and the like come from all tensors together, so the twin is told them.
         moved_on = optimizer._plain(optimizer.param_groups[self._group_index])
         running = {name: moved_on[name] for name in optimizer._running}
@@ -144,5 +141,7 @@ def _rows_to_replay(optimizer: RuleOptimizer, probe: Probe) -> int | None:
         return None
     group = optimizer.param_groups[optimizer._place(probe.param)[0]] | {"max_grad_norm": None}
     program = optimizer._layout(probe.param, group).program
-    has_sums_of_its_own = not set(program.scratch) <= set(program.reports.values())
+    has_sums_of_its_own = not set(program.scratch) <= set(program.reports.values()) or any(
+        array.space is not Space.ELEMENTS for array in program.arrays
+    )
     return None if has_sums_of_its_own else math.ceil(SLICE_SIZE * len(probe.param) / probe.layer.size)

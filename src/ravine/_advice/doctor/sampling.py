@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ravine import _torch
 from ravine._advice.doctor.history import Floats, Layer
 from ravine._engine.sharding import Sharding, is_sharded, local, local_gradients
 
@@ -101,7 +102,7 @@ class Part:
         return values.cpu().double().numpy()
 
     def gradient_norms(self) -> Sequence[Tensor]:
-        norms = torch._foreach_norm([probe.norm_terms() for probe in self.probes], 2, self._wide)
+        norms = _torch.foreach_norm([probe.norm_terms() for probe in self.probes], 2, self._wide)
         if self.mesh is None:
             return norms
         return sum_over(self.mesh, torch.stack(norms).square()).sqrt().unbind()

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from ravine._advice.kinds import decays_by_schedule, kind_of
+
 Group = dict[str, Any]
 
 
@@ -42,7 +44,8 @@ def read_settings(optimizer: Optimizer, peak_lrs: list[float]) -> Settings:
     peak_lrs = peak_lrs + [float(group.get("lr") or 0) for group in groups[len(peak_lrs) :]]
     lead = max(range(len(groups)), key=lambda index: (bool(groups[index]["params"]), peak_lrs[index]))
     group = groups[lead]
-    is_lion = "lion" in type(optimizer).__name__.lower()
+    kind = kind_of(type(optimizer))
+    is_lion = kind in ("lion", "dadapt_lion")
     betas = group.get("betas") or (group.get("beta1") or group.get("momentum"), group.get("beta2"))
     first, second = (float(beta or 0) for beta in (*betas, 0)[:2])
     compensated = any(
@@ -52,14 +55,14 @@ def read_settings(optimizer: Optimizer, peak_lrs: list[float]) -> Settings:
         group={key: value for key, value in group.items() if key != "params"},
         lr=None if group.get("lr") is None else peak_lrs[lead],
         is_lion=is_lion,
-        is_lamb="lamb" in type(optimizer).__name__.lower(),
+        is_lamb=kind == "lamb",
         momentum=second if is_lion else first,
         square_decay=0.0 if is_lion else second,
         step_size=float(group["d"]) if "k" in group and "d" in group else None,
         clip=group.get("max_grad_norm") or None,
         peak_lrs=tuple(peak_lrs),
         weight_decays=tuple(float(each.get("weight_decay") or 0) for each in groups),
-        decays_by_schedule=tuple(_decays_by_schedule(optimizer, each) for each in groups),
+        decays_by_schedule=tuple(decays_by_schedule(optimizer, each) for each in groups),
         shrink_rates=tuple(_shrink_rate(optimizer, *pair) for pair in zip(groups, peak_lrs, strict=True)),
         protected=tuple(
             compensated or each.get("weight_rounding", "nearest") != "nearest" for each in groups
@@ -67,23 +70,14 @@ def read_settings(optimizer: Optimizer, peak_lrs: list[float]) -> Settings:
     )
 
 
-def _decays_by_schedule(optimizer: Optimizer, group: Group) -> bool:
-    return bool(
-        group.get("decay_scaling") == "schedule"
-        or group.get("decouple_lr")  # optimi, FlashOptim
-        or getattr(optimizer, "decoupled_wd", False)  # lion-pytorch
-        or type(optimizer).__name__.startswith("Decoupled")  # Composer, llm-foundry
-    )
-
-
 def _shrink_rate(optimizer: Optimizer, group: Group, lr: float) -> float:
-    decay, name = float(group.get("weight_decay") or 0), type(optimizer).__name__
-    if _decays_by_schedule(optimizer, group):
+    decay, kind = float(group.get("weight_decay") or 0), kind_of(type(optimizer))
+    if decays_by_schedule(optimizer, group):
         return decay
-    if "lamb" in name.lower() or group.get("scale_parameter") or group.get("lr") is None:
+    if kind == "lamb" or group.get("scale_parameter") or group.get("lr") is None:
         return 0.0  # scaled by a ratio that is not among the settings
-    if "sgd" in name.lower():
+    if kind == "sgd":
         return lr * decay / max(1 - float(group.get("momentum") or 0), 1e-3)
-    if "adagrad" in name.lower() or not group.get("decoupled_weight_decay", group.get("decouple", True)):
+    if kind in ("adagrad", "rmsprop") or not group.get("decoupled_weight_decay", group.get("decouple", True)):
         return 0.0  # L2 decay, which is divided by the size of the gradient
     return lr * decay * (float(group["d"]) if "k" in group and "d" in group else 1.0)

@@ -8,20 +8,21 @@ from ravine._advice.translation.measure import Measured
 from ravine._advice.translation.source import Source, family_of
 from ravine._advice.translation.targets import Setting, rounded
 from ravine._advice.translation.translator import Translator, find_target, schedule_advice
-from ravine._config.names import NATIVE, fold, is_ravines, spelling
+from ravine._config.names import NATIVE, is_ravines, spelling
 from ravine._config.recipes import Recipe, rule_defaults
 from ravine._config.sections import list_sections
 from ravine._config.tools.base import Tool, TrainingConfig
 from ravine._config.tools.block import BlockTool
 from ravine._config.tools.flat import FlatTool
 from ravine._optimizer.options import POSITIVE, optional
+from ravine._optimizer.registry import fold
 
 # llm-foundry's own names for these rules, which bring its convention for weight decay.
 _FOUNDRY_NAMES = {"lion": "decoupled_lionw", "adamw": "decoupled_adamw", "lion8bit": "decoupled_lionw_8b"}
 
 
 @dataclass
-class Block:
+class OptimizerBlock:
     """Keys to put into the config. A key inside `args_key` or llm-foundry's block has the path of both."""
 
     entries: dict[tuple[str, ...], Setting] = field(default_factory=dict)
@@ -34,7 +35,7 @@ class Block:
 
 def translate_config(
     config: TrainingConfig, to: str, *, batch_ratio: float = 1.0, weight_rms: float | None = None
-) -> Block:
+) -> OptimizerBlock:
     batch_ratio = POSITIVE("batch_ratio", batch_ratio)
     name, target = _name_for(to, config.tool)
     measured = Measured(weight_rms=optional(POSITIVE)("weight_rms", weight_rms))
@@ -115,8 +116,10 @@ def _source(config: TrainingConfig, overrides: Mapping[str, Any], measured: Meas
     return Source(family_of(config.rule), values, measured)
 
 
-def _lay_out_block(config: TrainingConfig, tool: BlockTool, name: str, settings: dict[str, Setting]) -> Block:
-    block, settings = Block(), dict(settings)
+def _lay_out_block(
+    config: TrainingConfig, tool: BlockTool, name: str, settings: dict[str, Setting]
+) -> OptimizerBlock:
+    block, settings = OptimizerBlock(), dict(settings)
     key = next((str(each) for each in config.path if each in tool.name_keys), "optimizer")
     key = "optimizer" if key == "optimizers" else key
     block.entries[key, tool.type_key] = Setting(name, "")
@@ -141,8 +144,8 @@ def _lay_out_block(config: TrainingConfig, tool: BlockTool, name: str, settings:
 
 def _lay_out_flat(
     config: TrainingConfig, tool: FlatTool, name: str, target: Recipe, settings: dict[str, Setting]
-) -> Block:
-    block, settings = Block(has_one_string="optimizer" in config.section), dict(settings)
+) -> OptimizerBlock:
+    block, settings = OptimizerBlock(has_one_string="optimizer" in config.section), dict(settings)
     clip = settings.pop("max_grad_norm", None)
     name_key = next((key for key in tool.name_keys if key in config.section), tool.name_keys[0])
     block.entries[name_key,] = Setting(name, "")
@@ -169,7 +172,7 @@ def _lay_out_flat(
 
 
 def _add_part_lrs(
-    block: Block, config: TrainingConfig, tool: FlatTool, stated: Mapping[str, Any], new_lr: float
+    block: OptimizerBlock, config: TrainingConfig, tool: FlatTool, stated: Mapping[str, Any], new_lr: float
 ) -> None:
     """The rates of a model's parts keep their proportions."""
     factor = new_lr / (config.options.get("lr") or new_lr)

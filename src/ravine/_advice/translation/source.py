@@ -1,11 +1,11 @@
 """Restates any rule's settings as AdamW's, from which every target is reached."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ravine._advice.kinds import kind_of
 from ravine._advice.translation.measure import Measured
 
 ADAM_BETAS = (0.9, 0.999)
@@ -20,31 +20,14 @@ EARLY_TRAVEL = 4.0
 # With adjust_lr_fn="match_rms_adamw", Muon's update has this RMS.
 MUON_UPDATE_RMS = 0.2
 
-# The first pattern found in a class's name gives its family.
-_FAMILIES = {
-    "dadapt_lion": "dadaptlion",
-    "prodigy": "prodigy",
-    "dadapt_adam": "dadaptadam",
-    "lion": "lion",
-    "lamb": "lamb",
-    "adafactor": "adafactor",
-    "muon": "muon",
-    "adam": "adam|ademamix",
-    "adagrad": "^adagrad",
-    "rmsprop": "rmsprop",
-    "sgd": "^(decoupled|a)?sgd",
-}
-
 
 def family_of(rule: type) -> str:
-    for base in rule.__mro__:
-        for family, pattern in _FAMILIES.items():
-            if re.search(pattern, base.__name__.lower()):
-                return family
-    raise ValueError(
-        f"Cannot translate from {rule.__name__}. The rules known are the Adam family, Lion, LAMB, Adafactor, "
-        "Prodigy, D-Adaptation, Muon, Adagrad, RMSprop and SGD."
-    )
+    if (kind := kind_of(rule)) == "other":
+        raise ValueError(
+            f"Cannot translate from {rule.__name__}. The rules known are the Adam family, Lion, LAMB, "
+            "Adafactor, Prodigy, D-Adaptation, Muon, Adagrad, RMSprop and SGD."
+        )
+    return kind
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ class Setting(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Proposal:
     settings: dict[str, Setting]
     # In one step, decay removes this number times weight_decay.
     decay_lr: float
@@ -35,11 +35,11 @@ def _adam_betas(source: Source) -> Setting:
     return Setting(source.betas, "Adam's usual averages")
 
 
-def _adamw(source: Source, lr: float, origin: str) -> Plan:
-    return Plan({"lr": Setting(rounded(lr), origin), "betas": _adam_betas(source)}, lr)
+def _adamw(source: Source, lr: float, origin: str) -> Proposal:
+    return Proposal({"lr": Setting(rounded(lr), origin), "betas": _adam_betas(source)}, lr)
 
 
-def _lion(source: Source, lr: float, origin: str) -> Plan:
+def _lion(source: Source, lr: float, origin: str) -> Proposal:
     factor = LION_BOOST * source.update_rms
     how = "measured" if source.measured.update_rms else "expected"
     beta = source.betas[0]
@@ -60,10 +60,10 @@ def _lion(source: Source, lr: float, origin: str) -> Plan:
             rounded(clip), f"a tenth of {basis}, so that no large gradient outweighs those after it"
         ),
     }
-    return Plan(settings, lr * factor)
+    return Proposal(settings, lr * factor)
 
 
-def _lamb(source: Source, lr: float, origin: str) -> Plan:
+def _lamb(source: Source, lr: float, origin: str) -> Proposal:
     weight_rms, how = source.weight_rms, "measured" if source.measured.weight_rms else "assumed"
     if not source.measured.has_run:
         weight_rms = math.hypot(weight_rms, EARLY_TRAVEL * lr)
@@ -84,14 +84,14 @@ def _lamb(source: Source, lr: float, origin: str) -> Plan:
             rounded(ratio * TRUST_RANGE), "twice the typical ratio, or norm gains take far too large steps"
         ),
     }
-    return Plan(settings, lr)
+    return Proposal(settings, lr)
 
 
 def _adam_eps(source: Source) -> float:
     return float(source.values.get("eps") or 1e-8) if source.family == "adam" else 1e-8
 
 
-def _adafactor(source: Source, lr: float, origin: str) -> Plan:
+def _adafactor(source: Source, lr: float, origin: str) -> Proposal:
     settings = {
         "lr": Setting(rounded(lr), f"{origin}; without momentum each step is larger, but they add up alike"),
         "relative_step": Setting(False, "so that your lr and schedule apply"),
@@ -99,10 +99,10 @@ def _adafactor(source: Source, lr: float, origin: str) -> Plan:
     }
     if source.family == "adafactor" and source.values.get("beta1") is not None:
         settings["beta1"] = Setting(source.values["beta1"], "unchanged")
-    return Plan(settings, lr)
+    return Proposal(settings, lr)
 
 
-def _prodigy(source: Source, lr: float, origin: str) -> Plan:
+def _prodigy(source: Source, lr: float, origin: str) -> Proposal:
     settings = {
         "lr": Setting(1.0, "a multiplier of the step size that Prodigy finds"),
         "d0": Setting(
@@ -112,18 +112,18 @@ def _prodigy(source: Source, lr: float, origin: str) -> Plan:
         "use_bias_correction": Setting(True, "so that the step size means what AdamW's lr does"),
         "safeguard_warmup": Setting(True, "so that warm-up does not inflate the step size"),
     }
-    return Plan(settings, lr)
+    return Proposal(settings, lr)
 
 
-def _muon(source: Source, lr: float, origin: str) -> Plan:
+def _muon(source: Source, lr: float, origin: str) -> Proposal:
     settings = {
         "lr": Setting(rounded(lr), f"{origin}, for the matrices and for the tensors that stay with AdamW"),
         "adjust_lr_fn": Setting("match_rms_adamw", "scales each matrix's update to the size of AdamW's"),
     }
-    return Plan(settings, lr)
+    return Proposal(settings, lr)
 
 
-TARGETS: Mapping[str, Callable[[Source, float, str], Plan]] = {
+TARGETS: Mapping[str, Callable[[Source, float, str], Proposal]] = {
     "adam": _adamw,
     "lion": _lion,
     "lamb": _lamb,

@@ -5,14 +5,14 @@ import math
 import re
 from typing import Any
 
-from ravine._advice.translation.config import Block
+from ravine._advice.translation.config import OptimizerBlock
 from ravine._advice.translation.targets import Setting
 
 # The keys under which a tool takes options as `key=value` text, not as a mapping.
 _LIST_KEY, _STRING_KEY = "optimizer_args", "optim_args"
 
 
-def write_block(block: Block, syntax: str) -> str:
+def write_block(block: OptimizerBlock, syntax: str) -> str:
     """`syntax` is "yaml", "toml" or "json"."""
     tree = _nest(block)
     if syntax == "json":
@@ -20,7 +20,7 @@ def write_block(block: Block, syntax: str) -> str:
     return "\n".join(_lines(tree, syntax == "toml"))
 
 
-def _nest(block: Block) -> dict[str, Any]:
+def _nest(block: OptimizerBlock) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for (*parents, key), setting in block.entries.items():
         node = tree

@@ -9,9 +9,10 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ravine import _rules as rules
+from ravine._advice.kinds import decays_by_schedule
 from ravine._advice.translation.measure import SETTLED_STEPS, measure, trainable
 from ravine._advice.translation.source import NO_MATRIX, Source, adamw_lr, decay_per_step, family_of
-from ravine._advice.translation.targets import TARGETS, Plan, Setting, rounded
+from ravine._advice.translation.targets import TARGETS, Proposal, Setting, rounded
 from ravine._config.names import NATIVE, find_recipe
 from ravine._config.recipes import Dialect, Recipe, rule_defaults
 from ravine._optimizer.options import POSITIVE
@@ -102,7 +103,7 @@ class Translator:
 
     source: Source
     target: Recipe
-    result: Plan
+    result: Proposal
     # The factor that a change of batch size puts on the step size.
     scale: float
 
@@ -157,7 +158,7 @@ class Translator:
         return Setting(rounded(removed / (self.result.decay_lr * self._share(group))), kept + doubt)
 
 
-def _same_rule(source: Source, target: Recipe, scale: float, scaling: str) -> Plan:
+def _same_rule(source: Source, target: Recipe, scale: float, scaling: str) -> Proposal:
     """Settings that work with a rule need no detour through AdamW."""
     if source.family == "prodigy":
         lr = Setting(source.lr, "unchanged: Prodigy finds the step size for the batch")
@@ -172,7 +173,7 @@ def _same_rule(source: Source, target: Recipe, scale: float, scaling: str) -> Pl
     # A decay_lr of 0 keeps weight_decay as it is, which is right unless its convention changes.
     by_schedule = source.values.get("decay_scaling") == "schedule"
     step_size = adamw_lr(source)[0] if by_schedule and source.family == "lamb" else source.lr
-    return Plan({"lr": lr, **kept}, step_size * scale if by_schedule else 0.0)
+    return Proposal({"lr": lr, **kept}, step_size * scale if by_schedule else 0.0)
 
 
 def schedule_advice(batch_ratio: float, steps: float | None = None, warmup_steps: float | None = None) -> str:
@@ -213,9 +214,7 @@ def _values(optimizer: Optimizer, group: Mapping[str, Any]) -> dict[str, Any]:
     values.setdefault("max_grad_norm", getattr(optimizer, "max_grad_norm", None))
     if "betas" not in values and values.get("beta1") is not None and "beta2" in values:
         values["betas"] = (values["beta1"], values["beta2"])
-    # Composer and llm-foundry, lion-pytorch, optimi.
-    composers = type(optimizer).__name__.startswith("Decoupled")
-    if composers or getattr(optimizer, "decoupled_wd", False) or values.get("decouple_lr"):
+    if "decay_scaling" not in values and decays_by_schedule(optimizer, group):
         values["decay_scaling"] = "schedule"
         values["decay_base_lr"] = getattr(optimizer, "_init_lr", values.get("max_lr"))
     return values

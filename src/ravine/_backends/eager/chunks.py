@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ravine import _torch
 from ravine._backends.devices import Uploads
 from ravine._backends.interface import Array
 from ravine._expressions.kernel import Access, Grid, Kernel, Operand
@@ -146,9 +147,7 @@ class _Pack(NamedTuple):
         return [piece for pair in zip(tensors, map(pads.__getitem__, padding), strict=True) for piece in pair]
 
     def read(self, array: Array, operand: Operand) -> Tensor:
-        joined: Tensor = torch._utils._flatten_dense_tensors(
-            self._pieces(array.select(self.members), operand)
-        )
+        joined: Tensor = _torch.flatten(self._pieces(array.select(self.members), operand))
         return joined.view(_entries(self.shape, operand))
 
     def reads_views(self, array: Array) -> bool:
@@ -158,8 +157,8 @@ class _Pack(NamedTuple):
         tensors = array.select(self.members)
         pieces = self._pieces(tensors, operand)
         joined = value.to(tensors[0].dtype).expand(_entries(self.shape, operand)).reshape(-1)
-        parts = torch._utils._unflatten_dense_tensors(joined, pieces)
-        torch._foreach_copy_(tensors, parts[:: len(pieces) // len(tensors)])
+        parts = _torch.unflatten(joined, pieces)
+        _torch.foreach_copy(tensors, parts[:: len(pieces) // len(tensors)])
 
     def _for_each(self, name: str, numbers: list[int]) -> Tensor:
         return self.upload((name, self.members[0]), np.array(numbers).astype(np.int32)).view(-1, 1, 1, 1, 1)

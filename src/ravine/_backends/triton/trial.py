@@ -97,7 +97,11 @@ class Trial:
                 self.results(backend, device), self.results(EagerBackend(is_exact=True), _CPU), strict=True
             )
         for index, (actual, expected) in enumerate(pairs):
-            allowed = _SUM_TOLERANCE * float(expected.abs().max()) * (index in self._kernel.targets("sum"))
+            allowed = (
+                _SUM_TOLERANCE
+                * float(expected.nan_to_num(0, 0, 0).abs().max())
+                * (index in self._kernel.targets("sum"))
+            )
             is_close = torch.isclose(actual.float(), expected.float(), rtol=0, atol=allowed, equal_nan=True)
             if not is_close.all():
                 raise BackendUnavailableError(

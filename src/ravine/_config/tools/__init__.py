@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ravine._config.names import NATIVE, UnknownNameError, fold, name_families, spelling
+from ravine._config.names import NATIVE, UnknownNameError, name_families, spelling
 from ravine._config.recipes import Dialect
 from ravine._config.tools.ai_toolkit import AiToolkit
 from ravine._config.tools.axolotl import Axolotl
@@ -20,6 +20,7 @@ from ravine._config.tools.torchtitan import Torchtitan
 from ravine._config.tools.torchtune import Torchtune
 from ravine._config.tools.transformers import Transformers
 from ravine._optimizer.options import suggest
+from ravine._optimizer.registry import fold
 
 TOOLS: dict[str, Tool] = {
     kind.name: kind()

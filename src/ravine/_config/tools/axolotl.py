@@ -13,12 +13,14 @@ from ravine._config.tools.base import TrainingConfig, words
 from ravine._config.tools.transformers import NAMES, Transformers, undecayed
 from ravine._config.tree import readable
 from ravine._optimizer.options import NON_NEGATIVE
+from ravine._optimizer.registry import fold
 
 _NAMES = replace(
     NAMES,
     recipes={
         **NAMES.recipes,
         "muon": OWN["muon"].using(adjust_lr_fn="match_rms_adamw", adamw_betas=(0.95, 0.95)),
+        "came_pytorch": OWN["came"],
         "optimi_adamw": OWN["adamw"].using(betas=(0.9, 0.99), eps=1e-6, weight_rounding="compensated"),
     },
     lacking={
@@ -27,7 +29,6 @@ _NAMES = replace(
         **dict.fromkeys(["adopt_adamw", "adamc"], "adamw_torch"),
         **dict.fromkeys(["dion", "sinkgd", "polora"], "muon"),
         **dict.fromkeys(["flash_sgd", "flash_sgdw"], "sgd"),
-        "came_pytorch": "adafactor",
         "flash_lion": "lion_8bit",
     },
 )
@@ -54,6 +55,13 @@ class Axolotl(Transformers):
     )
     hints = Transformers.hints | needs_one_of
     setup = "add ravine.AxolotlPlugin to `plugins`"
+
+    def stated_options(self, view: View, name: str) -> dict[str, Any]:
+        options = super().stated_options(view, name)
+        if fold(name) == "camepytorch":
+            eps = view.get("adam_epsilon") or 1e-30, view.get("adam_epsilon2") or 1e-16
+            options = {"eps": eps, "beta3": view.get("adam_beta3") or 0.9999} | options
+        return options
 
     def read(self, view: View) -> TrainingConfig:
         config = super().read(view)

@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 
 from ravine._config.arguments import parse_arguments
 from ravine._config.choices import Choice, choose
-from ravine._config.names import find_recipe, fold
+from ravine._config.names import find_recipe
 from ravine._config.recipes import rule_defaults
 from ravine._config.sections import Section, View
 from ravine._config.tools.base import Tool, TrainingConfig, word
 from ravine._config.tree import same
 from ravine._optimizer.options import NON_NEGATIVE, Parser
+from ravine._optimizer.registry import fold
 
 _ARGS_KEYS = ("optimizer_params", "optimizer_args", "optim_args")
 # Options that people write beside the optimizer's name, where their tool never looks.
@@ -115,7 +116,8 @@ class FlatTool(Tool):
         target = key if key.needs in known else key.otherwise
         # Lion has Adam's betas and yet no eps.
         applies = target and target.needs in known and (target.option in known or "beta" in target.option)
-        return target if applies else None
+        # CAME's eps is a pair, which is added to squares.
+        return target if target and applies and not isinstance(known.get(target.option), tuple) else None
 
     def stated_options(self, view: View, name: str) -> dict[str, Any]:
         """The options that the config gives this rule, from its own keys and from its argument string."""

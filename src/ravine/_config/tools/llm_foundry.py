@@ -18,7 +18,7 @@ _OVERRIDE = re.compile(r"(?<![\w.])optimizer\.(\w++)=(\S++)")
 _OF_OTHERS = words("optim optimizer optimizer_type type _component_ _target_ class_path")
 _FOUNDRY_NAMES = (
     "decoupled_adamw decoupled_lionw decoupled_lionw_8b adalr_lion clip_lion no_op "
-    "adam adamw sgd decoupled_sgdw"
+    "adam adamw radam rmsprop sgd decoupled_sgdw"
 )
 
 _NAMES = Dialect(

@@ -16,7 +16,7 @@ _DEFAULT_CLIP = 5.0
 _NAMES = Dialect(
     {
         "sgd": OWN["sgd"],
-        "adagrad": OWN["adagrad"],
+        **{name: OWN[name] for name in ("adagrad", "adadelta")},
         **dict.fromkeys(["adam", "fusedadam"], OWN["adam"]),
         "adamw8bit": bnb(OWN["adamw"], "8bit"),
         "pagedadamw8bit": bnb(OWN["adamw"], "8bit", paged=True),

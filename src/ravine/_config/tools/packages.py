@@ -28,6 +28,7 @@ BNB_CLASSES = {
     "AdamW8bit": bnb(OWN["adamw"], "8bit"),
     "Lion8bit": bnb(OWN["lion"], "8bit"),
     "AdEMAMix8bit": bnb(OWN["ademamix"], "8bit"),
+    "RMSprop8bit": bnb(OWN["rmsprop"], "8bit"),
     "Adam8bit": bnb(DECOUPLED_ADAM, "8bit"),
     "PagedAdam8bit": bnb(DECOUPLED_ADAM, "8bit", paged=True),
     "PagedAdamW": bnb(OWN["adamw"], "fp32", paged=True),
@@ -37,10 +38,22 @@ BNB_CLASSES = {
     "PagedAdEMAMix8bit": bnb(OWN["ademamix"], "8bit", paged=True),
 }
 
+_TORCHS = "Adam AdamW SGD Adagrad Muon RMSprop RAdam NAdam Adamax Adadelta"
+_SET_EPS = "Give both as eps=(first, second)."
 CLASS_PATHS = {
     **{f"bitsandbytes.optim.{name}": recipe for name, recipe in BNB_CLASSES.items()},
-    **{f"torch.optim.{name}": OWN[name.lower()] for name in ("Adam", "AdamW", "SGD", "Adagrad", "Muon")},
+    **{f"torch.optim.{name}": OWN[name.lower()] for name in _TORCHS.split()},
     **{f"torchao.optim.AdamW{bits}": TORCHAO_ADAMW.using(state_format=bits) for bits in ("8bit", "4bit")},
+    "came_pytorch.CAME": OWN["came"],
+    "pytorch_optimizer.CAME": OWN["came"].translating(
+        weight_decouple=choice({"true": {}}),
+        **dict.fromkeys(["fixed_decay", "ams_bound", "maximize"], choice({"false": {}})),
+        eps1=choice({"1e-30": {}}, _SET_EPS),
+        eps2=choice({"1e-16": {}}, _SET_EPS),
+    ),
+    "optimi.StableAdamW": OWN["stable_adamw"],
+    "timm.optim.Adan": OWN["adan"],
+    "prodigyplus.ProdigyPlusScheduleFree": OWN["prodigy_plus_schedule_free"],
     "lion_pytorch.Lion": OWN["lion"],
     "prodigyopt.Prodigy": OWN["prodigy"],
     "dadaptation.DAdaptAdam": OWN["dadapt_adam"],
@@ -50,7 +63,4 @@ CLASS_PATHS = {
         ["transformers.Adafactor", "transformers.optimization.Adafactor"], Recipe(OWN["adafactor"].rule)
     ),
 }
-LACKING_CLASSES = {
-    **dict.fromkeys(["torch.optim.Adafactor", "pytorch_optimizer.CAME"], "Adafactor"),
-    "prodigyplus.ProdigyPlusScheduleFree": "Prodigy",
-}
+LACKING_CLASSES = {"torch.optim.Adafactor": "Adafactor"}

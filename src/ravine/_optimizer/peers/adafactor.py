@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ravine._engine.state import StateDict
-from ravine._optimizer.peers.peer import Peer
+from ravine._optimizer.peers.reference import Reference
 from ravine._optimizer.settings import Group
 
 _PEAK_RELATIVE_STEP = 1e-2
 
 
-class Adafactor(Peer):
+class TransformersAdafactor(Reference):
     """With `relative_step` it ignores lr, which holds None or what a scheduler wrote there for loggers."""
 
     def read_options(self, saved: Group, states: Sequence[StateDict], live: Group) -> Group:

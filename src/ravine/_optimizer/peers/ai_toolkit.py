@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ravine._engine.state import StateDict
-from ravine._optimizer.peers.peer import Peer
+from ravine._optimizer.peers.reference import Reference
 from ravine._optimizer.settings import Group
 
 
@@ -16,7 +16,7 @@ def _decoded(value: Any) -> Any:
     return value
 
 
-class Adam8bit(Peer):
+class Adam8bit(Reference):
     def read_options(self, saved: Group, states: Sequence[StateDict], live: Group) -> Group:
         return {"decoupled_weight_decay": saved["decouple"]}
 

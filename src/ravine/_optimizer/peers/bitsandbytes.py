@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ravine._engine.state import StateDict
-from ravine._optimizer.peers.peer import Peer
+from ravine._optimizer.peers.reference import Reference
 from ravine._optimizer.settings import Group
 
 KEYS = "qmap1 qmap2 absmax1 absmax2"
 NESTED = "__bnb_optimizer_quant_state__"  # since 0.49.2
 _BLOCKS = (256, 2048)  # since 0.44, and before
 _SMALLEST_QUANTIZED = 4096
-_ONE_STATE = {"Lion": "exp_avg", "SGD": "momentum_buffer", "Adagrad": "sum"}
+_ONE_STATE = {"Lion": "exp_avg", "SGD": "momentum_buffer", "Adagrad": "sum", "RMSprop": "square_avg"}
 
 
 def _decoded(codes: Tensor, book: Tensor | None, scales: Tensor | None) -> Tensor:
@@ -69,18 +69,20 @@ def _state(saved: StateDict, number: int) -> Tensor:
     return _decoded(saved[f"state{number}"], saved.get(f"qmap{number}"), saved.get(f"absmax{number}"))
 
 
-class OneState(Peer):
+class OneState(Reference):
     """The states of Lion, SGD, Adagrad and RMSprop look alike."""
 
     def matches(self, groups: Sequence[Group]) -> bool:
         (first, second, *_), eps = groups[0]["betas"], groups[0]["eps"]
         if eps:
-            return self.rules == ("" if first else "Adagrad")
+            return self.rules == ("RMSprop" if first else "Adagrad")
         # SGD's betas are its momentum and its dampening.
         return self.rules == ("Lion" if second >= 0.5 else "SGD")
 
     def read_options(self, saved: Group, states: Sequence[StateDict], live: Group) -> Group:
-        # Its SGD saves a dampening, and never applies it.
+        # Its RMSprop saves a momentum and its SGD a dampening, and neither applies it.
+        if self.rules == "RMSprop":
+            return {"alpha": saved["betas"][0], "momentum": 0.0, "centered": False, "maximize": False}
         return {"momentum": saved["betas"][0], "dampening": 0.0} if self.rules == "SGD" else {}
 
     def read_state(self, saved: StateDict, param: Tensor, group: Group) -> StateDict:
@@ -93,7 +95,7 @@ class OneState(Peer):
         return {"step": own["step"], **_written(1, own["exp_avg"], param, group)}
 
 
-class Adam(Peer):
+class BnbAdam(Reference):
     def matches(self, groups: Sequence[Group]) -> bool:
         return len(groups[0]["betas"]) == 2
 
@@ -117,7 +119,7 @@ def _momenta_scales(saved: StateDict, count: int) -> Sequence[Tensor | None]:
     return flat[:blocks], min(places, key=lambda slow: int(((slow == 0) != is_zero).sum()), default=None)
 
 
-class AdEMAMix(Peer):
+class BnbAdEMAMix(Reference):
     """Both momenta are stacked in `state1`."""
 
     def matches(self, groups: Sequence[Group]) -> bool:
@@ -140,7 +142,7 @@ class AdEMAMix(Peer):
 
     def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
         momenta = torch.stack([own["exp_avg"], own["exp_avg_slow"]])
-        if self.is_oracle:  # The plain export has the 32-bit layout.
+        if self.is_exported:  # The plain export has the 32-bit layout.
             return {"step": own["step"], "state1": momenta, "state2": own["exp_avg_sq"]}
         return {
             "step": own["step"],

@@ -6,7 +6,7 @@ torch's takes `lr * weight_decay` of a weight in a step; Composer's takes `lr / 
 import math
 import warnings
 
-from ravine._optimizer.peers.peer import Peer
+from ravine._optimizer.peers.reference import Reference
 from ravine._optimizer.settings import Group
 
 # Composer warns of a weight_decay of this or more, and torch's AdamW is seldom given less.
@@ -14,7 +14,7 @@ _BORDER = 1e-3
 _SMALLEST_USUAL_SHRINK = 1e-7
 
 
-def _is_scheduled(peer: Peer, saved: Group, live: Group, base: float) -> bool:
+def _is_scheduled(peer: Reference, saved: Group, live: Group, base: float) -> bool:
     """Where the keys do not say, the live optimizer does. A reading that looks wrong is warned of."""
     decay, own = float(saved["weight_decay"]), float(live["weight_decay"])
     is_live_scheduled: bool = live["decay_scaling"] == "schedule"
@@ -43,7 +43,7 @@ def _is_scheduled(peer: Peer, saved: Group, live: Group, base: float) -> bool:
     return is_live_scheduled
 
 
-def read_decay(peer: Peer, saved: Group, live: Group, defaults: Group) -> Group:
+def read_decay(peer: Reference, saved: Group, live: Group, defaults: Group) -> Group:
     # With lion-pytorch's decoupled_weight_decay, the base is the constructor's lr whatever the group's.
     has_one_base = "decay_base_lr" in defaults
     base = float(live["decay_base_lr"] if has_one_base or "initial_lr" not in saved else saved["initial_lr"])
@@ -56,7 +56,7 @@ def read_decay(peer: Peer, saved: Group, live: Group, defaults: Group) -> Group:
     return {"decay_base_lr": base, "decay_scaling": "schedule" if is_scheduled else "lr"}
 
 
-def write_decay(peer: Peer, group: Group, defaults: Group, scaling: str | None) -> Group:
+def write_decay(peer: Reference, group: Group, defaults: Group, scaling: str | None) -> Group:
     """The group's decay in the convention asked for, or else in the peer's."""
     is_scheduled = group["decay_scaling"] == "schedule"
     decay, base = group["weight_decay"], group["decay_base_lr"] or group["lr"] or 1

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ravine._engine.state import StateDict
-from ravine._optimizer.peers.peer import Peer
+from ravine._optimizer.peers.reference import Reference
 from ravine._optimizer.settings import Group
 
 
-class Estimator(Peer):
+class Estimator(Reference):
     """These step every group with the largest lr, so lr 0 does not freeze a group as it does here."""
 
     def _moves_at_lr_0(self, group: Group, states: Sequence[StateDict]) -> bool:
@@ -31,12 +31,12 @@ class Estimator(Peer):
         return ""
 
 
-class DAdaptLion(Estimator):
+class OriginalDAdaptLion(Estimator):
     def _moves_at_lr_0(self, group: Group, states: Sequence[StateDict]) -> bool:
         return True
 
 
-class Prodigy(Estimator):
+class OriginalProdigy(Estimator):
     """`s` and `p0` are flat and hold every `slice_p`-th element; `p0` is one zero if the weights were 0."""
 
     def read_state(self, saved: StateDict, param: Tensor, group: Group) -> StateDict:

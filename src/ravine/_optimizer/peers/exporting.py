@@ -1,29 +1,25 @@
-"""Writes an optimizer's state as its rule's oracle would have."""
-
-from __future__ import annotations
+"""Writes an optimizer's state as its reference would have."""
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ravine._engine import sharding
 from ravine._engine.state import StateDict
+from ravine._optimizer.described import DescribedOptimizer
 from ravine._optimizer.options import one_of, optional
 from ravine._optimizer.peers.decay import write_decay
-from ravine._optimizer.peers.peer import Peer
+from ravine._optimizer.peers.reference import Reference
 from ravine._optimizer.peers.table import PEERS, TARGETS
-from ravine._optimizer.settings import COMMON_OPTIONS, Group, Settings
+from ravine._optimizer.settings import COMMON_OPTIONS, Group, GroupSettings
 
-if TYPE_CHECKING:
-    from ravine._optimizer.base import RuleOptimizer
-
-# These say how values are stored or are converted elsewhere, so an oracle need not have them.
+# These say how values are stored or are converted elsewhere, so a reference need not have them.
 _NOT_MATHS = ("state_format", "weight_rounding", "backend", "decay_scaling", "decay_base_lr")
 
 
-def _check_options(peer: Peer, options: Group, first: Group) -> None:
+def _check_options(peer: Reference, options: Group, first: Group) -> None:
     """An option that the peer lacks must be off, or have the value that the peer always uses."""
     for name, value in options.items():
         if name in peer.keys("shared") and value != first[name]:
@@ -37,12 +33,12 @@ def _check_options(peer: Peer, options: Group, first: Group) -> None:
                 )
 
 
-def _groups(optimizer: RuleOptimizer, peer: Peer, scaling: str | None) -> list[tuple[Group, Group]]:
+def _groups(optimizer: DescribedOptimizer, peer: Reference, scaling: str | None) -> list[tuple[Group, Group]]:
     """Each group's options with the peer's kind of decay, and the group to save."""
     parsers, result, first = optimizer._parsers(), [], None
     for live, packed in zip(optimizer.param_groups, optimizer.state_dict()["param_groups"], strict=True):
         live = optimizer._plain(live)
-        values = Settings(parsers, optimizer._switches).read(live).values
+        values = GroupSettings(parsers, optimizer._switches).read(live).values
         group = live | values
         group |= write_decay(peer, group, optimizer.defaults, scaling)
         first = first or group
@@ -60,7 +56,7 @@ def _whole(value: Any) -> Any:
     return value.full_tensor() if sharding.is_sharded(value) else value
 
 
-def _state(optimizer: RuleOptimizer, peer: Peer, param: Tensor, group: Group) -> StateDict:
+def _state(optimizer: DescribedOptimizer, peer: Reference, param: Tensor, group: Group) -> StateDict:
     if not optimizer.state.get(param, {}).get("step"):
         return peer.fresh_state(param, group)
     own, weight = optimizer._decoded_state(param), param.detach()
@@ -74,7 +70,7 @@ def _state(optimizer: RuleOptimizer, peer: Peer, param: Tensor, group: Group) ->
     return counts.get(peer.step or "", {}) | kept
 
 
-def _export_to(optimizer: RuleOptimizer, peer: Peer, scaling: str | None) -> dict[str, Any]:
+def _export_to(optimizer: DescribedOptimizer, peer: Reference, scaling: str | None) -> dict[str, Any]:
     pairs = _groups(optimizer, peer, scaling)
     states = [
         {
@@ -91,10 +87,10 @@ def _export_to(optimizer: RuleOptimizer, peer: Peer, scaling: str | None) -> dic
 
 
 @torch.no_grad()
-def export(optimizer: RuleOptimizer, decay_scaling: str | None, to: str | None) -> dict[str, Any]:
+def export(optimizer: DescribedOptimizer, decay_scaling: str | None, to: str | None) -> dict[str, Any]:
     scaling = optional(COMMON_OPTIONS["decay_scaling"])("decay_scaling", decay_scaling)
     if to is None:
-        peers = [peer for peer in PEERS if peer.is_oracle and peer.keys("rules")[:1] == [optimizer._name]]
+        peers = [peer for peer in PEERS if peer.is_exported and peer.keys("rules")[:1] == [optimizer._name]]
     else:
         peers = [
             peer for peer in TARGETS[one_of(*TARGETS)("to", to)] if optimizer._name in peer.keys("rules")
@@ -108,6 +104,6 @@ def export(optimizer: RuleOptimizer, decay_scaling: str | None, to: str | None) 
     lacking = (
         f"ravine exports no {optimizer._name} to {to}."
         if to
-        else f"No other package has ravine's {optimizer._name}."
+        else f"ravine exports its {optimizer._name} to no other package. Save state_dict() instead."
     )
     raise ValueError("\n".join(refusals) or lacking)

@@ -1,26 +1,22 @@
 """Reads another package's checkpoint as one of ours."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from ravine._engine.state import StateDict
+from ravine._optimizer.described import DescribedOptimizer
 from ravine._optimizer.peers.decay import read_decay
 from ravine._optimizer.peers.recognition import flattened, recognise
 from ravine._optimizer.settings import Group
-
-if TYPE_CHECKING:
-    from ravine._optimizer.base import RuleOptimizer
 
 
 class Foreign:
     """Refuses a checkpoint that this optimizer's rule cannot continue. Leaves both as they are."""
 
-    def __init__(self, optimizer: RuleOptimizer, saved: Mapping[str, Any]) -> None:
+    def __init__(self, optimizer: DescribedOptimizer, saved: Mapping[str, Any]) -> None:
         self._optimizer = optimizer
         self._groups: list[Group] = list(saved["param_groups"])
         self._by_key = {key: own for key, nested in saved["state"].items() if (own := flattened(nested))}

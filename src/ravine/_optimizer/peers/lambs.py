@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ravine._engine.state import StateDict
-from ravine._optimizer.peers.peer import Peer
+from ravine._optimizer.peers.reference import Reference
 from ravine._optimizer.settings import Group
 
 _DEFAULT_CLAMP = 10.0
 
 
-class Timm(Peer):
+class Timm(Reference):
     def write_options(self, group: Group, states: Sequence[StateDict]) -> Group:
         counts = {own["step"] for own in states}
         if not counts:
@@ -29,7 +29,7 @@ class Timm(Peer):
         return {"step": torch.tensor(float(max(counts)))}
 
 
-class Apex(Peer):
+class Apex(Reference):
     """`adam_w_mode` and `use_nvlamb` (our `always_adapt`) are not saved."""
 
     def read_options(self, saved: Group, states: Sequence[StateDict], live: Group) -> Group:
@@ -51,7 +51,7 @@ def _is_torch_optimizers(group: Group) -> bool:
     return not has_inner_correction and bounds in ((0, None), (1, 1))
 
 
-class TorchOptimizer(Peer):
+class TorchOptimizer(Reference):
     """`clamp_value`, `adam` and `debias` are not saved."""
 
     def read_options(self, saved: Group, states: Sequence[StateDict], live: Group) -> Group:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ravine._engine.state import StateDict
-from ravine._optimizer.peers.peer import Peer
+from ravine._optimizer.peers.reference import Reference
 from ravine._optimizer.settings import Group
 
 _HISTORY, _DELAY = 1000, 500
@@ -54,13 +54,13 @@ def _tracker(ring: Tensor, steps: int, group: Group) -> Any:
     return tracker
 
 
-class _OutlierLion(Peer):
+class _OutlierLion(Reference):
     def read_options(self, saved: Group, states: Sequence[StateDict], live: Group) -> Group:
         """The threshold is saved only inside the trackers."""
         return {"outlier_threshold": _field(states[0][self.marks], "threshold")} if states else {}
 
 
-class ClipLion(_OutlierLion):
+class FoundryClipLion(_OutlierLion):
     def read_state(self, saved: StateDict, param: Tensor, group: Group) -> StateDict:
         norms = _norms(saved["grad_tracker"])  # Once the ring is full, the true count is of no account.
         return saved | {"step": len(norms), "grad_norms": _ring(norms, len(norms), _HISTORY)}
@@ -70,7 +70,7 @@ class ClipLion(_OutlierLion):
         return own | {"grad_tracker": tracker, "clipped_batches": own["clipped_batches"].float().cpu()}
 
 
-class AdaLRLion(_OutlierLion):
+class FoundryAdaLRLion(_OutlierLion):
     def read_state(self, saved: StateDict, param: Tensor, group: Group) -> StateDict:
         steps, length = int(saved["step"]), max(_HISTORY, group["timeout"] + 1)
         times = {int(time) for time in saved["outlier_timestamp"]}

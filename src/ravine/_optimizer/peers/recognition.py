@@ -5,7 +5,7 @@ from typing import Any
 
 from ravine._engine.state import StateDict
 from ravine._optimizer.peers.bitsandbytes import NESTED
-from ravine._optimizer.peers.peer import Peer
+from ravine._optimizer.peers.reference import Reference
 from ravine._optimizer.peers.table import PEERS
 from ravine._optimizer.settings import IMPLEMENTATION_OPTIONS, Group
 
@@ -29,14 +29,14 @@ def _is_label(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and all(isinstance(v, str) for v in value))
 
 
-def _unexplained(peer: Peer, group_keys: set[str], state_keys: set[str]) -> list[str]:
+def _unexplained(peer: Reference, group_keys: set[str], state_keys: set[str]) -> list[str]:
     known = {*peer.keys("options", "optional", "off"), *peer.inert, "step" if peer.step == "group" else ""}
     return sorted((group_keys - known) | (state_keys - {*peer.keys("state", "marks"), "step"}))
 
 
 def recognise(
     rule: str, groups: Sequence[Group], states: Sequence[StateDict], own_keys: Collection[str]
-) -> Peer:
+) -> Reference:
     """The peer that saved this, if `rule` can continue it. `own_keys` are the user's own tags on groups.
 
     Any other key that is not the peer's may be an option of some relative of it, and so is refused.
@@ -52,7 +52,7 @@ def recognise(
         and peer.matches(groups)
     ]
 
-    def distance(peer: Peer) -> tuple[int, bool, int]:
+    def distance(peer: Reference) -> tuple[int, bool, int]:
         is_other_rule = rule not in peer.keys("rules")
         return len(_unexplained(peer, group_keys, state_keys)), is_other_rule, -len(peer.keys("options"))
 

@@ -1,10 +1,10 @@
-"""Every layout that is recognised. Of the oracles of a rule, an export takes the first that can continue."""
+"""Every layout that is recognised. Of those of a rule, an export takes the first that can continue."""
 
 from dataclasses import replace
 
 from ravine._optimizer.peers import ai_toolkit, bitsandbytes, distance, lambs, outliers, pytorch
-from ravine._optimizer.peers.adafactor import Adafactor
-from ravine._optimizer.peers.peer import Peer
+from ravine._optimizer.peers.adafactor import TransformersAdafactor
+from ravine._optimizer.peers.reference import Reference
 
 _ADAM = "lr betas eps weight_decay"
 _MOMENTS = "exp_avg exp_avg_sq"
@@ -18,7 +18,7 @@ _UNBOUNDED = {
     "max_trust_ratio": None,
 }
 
-_TORCH_ADAM = pytorch.Adam(
+_TORCH_ADAM = pytorch.TorchAdam(
     "torch's Adam",
     rules="Adam",
     options=f"{_ADAM} amsgrad",
@@ -31,8 +31,8 @@ _TORCH_ADAM = pytorch.Adam(
     is_scheduled=None,
     is_shardable=True,
 )
-_BNB = bitsandbytes.OneState("", options=_ADAM, state=bitsandbytes.KEYS, marks="state1", is_oracle=False)
-_LION_PYTORCH = Peer(
+_BNB = bitsandbytes.OneState("", options=_ADAM, state=bitsandbytes.KEYS, marks="state1", is_exported=False)
+_LION_PYTORCH = Reference(
     "lion-pytorch's or llm-foundry's Lion",
     rules="Lion",
     options=_LION,
@@ -41,7 +41,7 @@ _LION_PYTORCH = Peer(
     is_scheduled=None,
     is_shardable=True,
 )
-_BNB_ADAM = bitsandbytes.Adam(
+_BNB_ADAM = bitsandbytes.BnbAdam(
     "bitsandbytes' Adam or AdamW",
     rules="AdamW Adam",
     options=_ADAM,
@@ -49,10 +49,10 @@ _BNB_ADAM = bitsandbytes.Adam(
     inert={"alpha": 0.0, "t_alpha": None, "t_beta3": None},
     state=bitsandbytes.KEYS,
     marks="state1 state2",
-    is_oracle=False,
+    is_exported=False,
     is_wide=True,
 )
-_BNB_ADEMAMIX = bitsandbytes.AdEMAMix(
+_BNB_ADEMAMIX = bitsandbytes.BnbAdEMAMix(
     "bitsandbytes' AdEMAMix",
     rules="AdEMAMix",
     options=f"{_ADAM} alpha t_alpha t_beta3",
@@ -62,12 +62,13 @@ _BNB_ADEMAMIX = bitsandbytes.AdEMAMix(
 )
 _BNB_LION = replace(_BNB, name="bitsandbytes' Lion", rules="Lion", is_wide=True)
 # What `export_state_dict(to=...)` may name.
-TARGETS = {"bitsandbytes": (_BNB_ADAM, _BNB_LION, replace(_BNB_ADEMAMIX, is_oracle=False))}
+TARGETS = {"bitsandbytes": (_BNB_ADAM, _BNB_LION, replace(_BNB_ADEMAMIX, is_exported=False))}
 
-PEERS: tuple[Peer, ...] = (
+# A rule that declares its own reference adds that when its class is made.
+PEERS: list[Reference] = [
     _TORCH_ADAM,
-    pytorch.AdamW(**vars(replace(_TORCH_ADAM, name="torch's AdamW", rules="AdamW Adam"))),
-    Peer(
+    pytorch.TorchAdamW(**vars(replace(_TORCH_ADAM, name="torch's AdamW", rules="AdamW Adam"))),
+    Reference(
         "torch's SGD",
         rules="SGD",
         options="lr momentum dampening weight_decay nesterov",
@@ -80,7 +81,7 @@ PEERS: tuple[Peer, ...] = (
         is_scheduled=None,
         is_shardable=True,
     ),
-    pytorch.Adagrad(
+    pytorch.TorchAdagrad(
         "torch's Adagrad",
         rules="Adagrad",
         options="lr lr_decay eps weight_decay initial_accumulator_value",
@@ -92,19 +93,19 @@ PEERS: tuple[Peer, ...] = (
         decoupled=False,
         is_shardable=True,
     ),
-    pytorch.Muon(
+    pytorch.TorchMuon(
         "torch's Muon",
         rules="Muon",
         options="lr weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn",
-        unsaved="adamw_betas adamw_eps",
+        unsaved="adamw_lr adamw_betas adamw_eps",
         implied={"use_muon": True},
         state="momentum_buffer",
         step=None,
         is_shardable=True,
     ),
     _LION_PYTORCH,
-    replace(_LION_PYTORCH, options=f"{_LION} fused", is_scheduled=True, is_oracle=False),
-    outliers.AdaLRLion(
+    replace(_LION_PYTORCH, options=f"{_LION} fused", is_scheduled=True, is_exported=False),
+    outliers.FoundryAdaLRLion(
         "llm-foundry's AdaLRLion",
         rules="AdaLRLion",
         options=_LION,
@@ -114,7 +115,7 @@ PEERS: tuple[Peer, ...] = (
         is_scheduled=True,
         is_shardable=True,
     ),
-    outliers.ClipLion(
+    outliers.FoundryClipLion(
         "llm-foundry's ClipLion",
         rules="ClipLion",
         options=_LION,
@@ -125,7 +126,7 @@ PEERS: tuple[Peer, ...] = (
         is_scheduled=True,
         is_shardable=True,
     ),
-    Peer("llm-foundry's NoOp", rules="NoOp", options="lr", step=None),
+    Reference("llm-foundry's NoOp", rules="NoOp", options="lr", step=None),
     lambs.Timm(
         "timm's Lamb",
         rules="Lamb",
@@ -149,7 +150,7 @@ PEERS: tuple[Peer, ...] = (
         implied=_UNBOUNDED | {"trust_clip": False},
         state=_MOMENTS,
         step="group",
-        is_oracle=False,
+        is_exported=False,
     ),
     lambs.TorchOptimizer(
         "torch-optimizer's Lamb",
@@ -161,7 +162,7 @@ PEERS: tuple[Peer, ...] = (
         marks="trust_ratio",
         decoupled="adam_w_mode",
     ),
-    distance.Prodigy(
+    distance.OriginalProdigy(
         "prodigyopt's Prodigy",
         rules="Prodigy",
         options=f"{_ADAM} beta3 d d0 d_max d_numerator d_coef k growth_rate decouple safeguard_warmup",
@@ -183,7 +184,7 @@ PEERS: tuple[Peer, ...] = (
         state=f"{_MOMENTS} s",
         decoupled="decouple",
     ),
-    distance.DAdaptLion(
+    distance.OriginalDAdaptLion(
         "dadaptation's DAdaptLion",
         rules="DAdaptLion",
         options=f"{_LION} d k numerator_weighted log_every",
@@ -193,7 +194,7 @@ PEERS: tuple[Peer, ...] = (
         state="exp_avg s",
         step=None,
     ),
-    Adafactor(
+    TransformersAdafactor(
         "transformers' Adafactor",
         rules="Adafactor",
         options="lr eps clip_threshold decay_rate beta1 weight_decay scale_parameter relative_step "
@@ -201,7 +202,7 @@ PEERS: tuple[Peer, ...] = (
         state=f"{_MOMENTS} exp_avg_sq_row exp_avg_sq_col RMS",
         is_wide=True,
     ),
-    Peer(
+    Reference(
         "schedulefree's AdamWScheduleFree",
         rules="ScheduleFreeAdamW",
         options=f"{_ADAM} r k warmup_steps train_mode weight_sum lr_max weight_lr_power",
@@ -221,7 +222,7 @@ PEERS: tuple[Peer, ...] = (
         implied={"amsgrad": False, "maximize": False},
         state=_MOMENTS,
         decoupled="decoupled_weight_decay",
-        is_oracle=False,
+        is_exported=False,
     ),
     replace(_BNB, name="bitsandbytes' SGD", rules="SGD", implied={"nesterov": False, "maximize": False}),
     replace(
@@ -230,14 +231,9 @@ PEERS: tuple[Peer, ...] = (
         rules="Adagrad",
         implied={"lr_decay": 0, "initial_accumulator_value": 0, "maximize": False},
     ),
+    replace(_BNB, name="bitsandbytes' RMSprop", rules="RMSprop"),
     # Rules that ravine lacks.
-    replace(_BNB, name="bitsandbytes' RMSprop"),
-    Peer("torch's Adafactor (not transformers' rule)", options="beta2_decay d eps maximize"),
-    Peer("torch's RAdam", options=f"{_ADAM} maximize decoupled_weight_decay capturable", state=_MOMENTS),
-    Peer("torch's NAdam", options=f"{_ADAM} momentum_decay"),
-    Peer("torch's Adamax", options=f"{_ADAM} maximize", marks="exp_inf"),
-    Peer("torch's RMSprop", options="lr momentum alpha eps centered weight_decay"),
-    Peer("torch's Adadelta", options="lr rho eps weight_decay"),
-    Peer("schedulefree's RAdamScheduleFree", options="train_mode silent_sgd_phase"),
-    Peer("schedulefree's SGDScheduleFree", options="train_mode momentum"),
-)
+    Reference("torch's Adafactor (not transformers' rule)", options="beta2_decay d eps maximize"),
+    Reference("schedulefree's RAdamScheduleFree", options="train_mode silent_sgd_phase"),
+    Reference("schedulefree's SGDScheduleFree", options="train_mode momentum"),
+]

@@ -11,11 +11,18 @@ from ravine._optimizer.settings import Group
 
 
 @dataclass(frozen=True)
-class Peer:
-    """A layout. Lists of keys are separated by spaces; subclasses convert what keys alone cannot say."""
+class Reference:
+    """Another package's optimizer that a rule follows, and the layout of its checkpoints.
+
+        Reference("torch's Adamax", "torch.optim.Adamax", options="lr betas eps", state="exp_avg exp_inf")
+
+    With it, `load_state_dict` takes that optimizer's checkpoints, `export_state_dict` writes them, and
+    `ravine bench` times it. Lists of keys are separated by spaces. A subclass converts what keys cannot say.
+    """
 
     name: str
-    rules: str = ""  # the classes that continue it; none if it is listed only to be named in a refusal
+    path: str = ""  # where its class is imported from
+    rules: str = ""  # the rules that continue it; none if it is listed only to be named in a refusal
     options: str = ""  # group keys that it always saves, and that mean what ours do
     optional: str = ""  # the same, but missing from older versions or before the first step
     unsaved: str = ""  # our options that it takes in its constructor and does not save, or never needs
@@ -29,7 +36,7 @@ class Peer:
     decoupled: bool | str = True  # whether its decay is, or the option that says so
     # Whether its decay is relative to the starting lr. None: a peer with the same keys has the other kind.
     is_scheduled: bool | None = False
-    is_oracle: bool = True
+    is_exported: bool = True  # whether `export_state_dict` may write it
     is_shardable: bool = False  # it works on DTensors
     is_wide: bool = False  # it keeps fp32 state for 16-bit weights
 
@@ -50,7 +57,13 @@ class Peer:
 
     def write_options(self, group: Group, states: Sequence[StateDict]) -> Group:
         """Its options that differ from ours. Raises ValueError for those that it cannot express."""
-        return {}
+        if self.step != "group" or not (counts := {own["step"] for own in states}):
+            return {}
+        if len(counts) > 1:
+            raise ValueError(
+                f"it keeps one step count a group. Set each state['step'] to {max(counts)} first."
+            )
+        return {"step": max(counts)}
 
     def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
         """Takes decoded state, and gives it under the peer's keys."""

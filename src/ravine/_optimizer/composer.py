@@ -1,6 +1,5 @@
 """The three methods that Composer's OptimizerMonitor looks for on an optimizer."""
 
-from collections import defaultdict
 from typing import Any, cast
 
 import torch
@@ -8,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ravine._engine.named import stored
+from ravine._optimizer.steps import SteppingOptimizer
 
 Metrics = dict[str, Any]
 
@@ -27,19 +27,7 @@ def _norm(tensor: Tensor) -> Tensor:
     return _whole(torch.linalg.vector_norm(tensor, dtype=wide))
 
 
-class MonitorMetrics(torch.optim.Optimizer):
-    def _place(self, param: Tensor) -> tuple[int, int]:
-        raise NotImplementedError
-
-    def _decoded_state(self, param: Tensor) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _plain(self, group: dict[str, Any]) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _step_all(self) -> None:
-        raise NotImplementedError
-
+class MonitorMetrics(SteppingOptimizer):
     def _next_update(self, param: Tensor, group: dict[str, Any]) -> Tensor:
         """What one more step with this gradient would add to the parameter, found by taking it on a copy."""
         copy = param.detach().clone()
@@ -49,16 +37,7 @@ class MonitorMetrics(torch.optim.Optimizer):
             key: each.clone() if isinstance(each, Tensor) else each
             for key, each in stored(self.state[param]).items()
         }
-        twin = object.__new__(type(self))
-        twin.__setstate__(
-            {
-                "defaults": dict(self.defaults),
-                "state": defaultdict(dict, {copy: state}),
-                # One tensor's norm says nothing about the global one.
-                "param_groups": [self._plain(group) | {"params": [copy], "max_grad_norm": None}],
-            }
-        )
-        twin._step_all()
+        self._alone(self.defaults, self._plain(group), copy, state)._step_all()
         return copy.sub_(param)
 
     @torch.no_grad()

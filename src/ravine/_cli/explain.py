@@ -1,0 +1,76 @@
+"""`ravine explain`."""
+
+import re
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ravine._cli.errors import user_errors
+from ravine._cli.memory import DTYPES
+from ravine._config.arguments import parse_arguments
+from ravine._config.footprint import accessed, bytes_moved, bytes_per_element, on_a_matrix
+from ravine._engine.layout import Layout
+from ravine._expressions.expr import Stored
+from ravine._optimizer.options import one_of
+from ravine.rules._sums import describe
+
+
+def _table(*headings: str) -> Table:
+    return Table(*headings, box=box.HORIZONTALS, pad_edge=False, show_edge=False)
+
+
+def _listed(arrays: Iterable[Stored]) -> str:
+    names = (re.sub("_(codes|scales)$", "", array.name).replace("scratch ", "#") for array in arrays)
+    return ", ".join(sorted(set(names)))
+
+
+def _states(layout: Layout) -> Table:
+    table = _table("State", "Role", "One value per", "Stored as", "Bytes")
+    for name, (role, stored_as, _) in layout.program.states.items():
+        first, *scales = arrays = stored_as.arrays(name)
+        form = f"{first.dtype} codes, a scale for each {scales[0].span}" if scales else first.dtype
+        table.add_row(
+            name,
+            role.name.lower() if role else "statistic",
+            describe(first.space),
+            form,
+            f"{bytes_per_element(arrays):.3g}",
+        )
+    return table
+
+
+def _stages(layout: Layout) -> Table:
+    table = _table("Stage", "Runs over", "Reads", "Writes", "Sums into", "Bytes")
+    for number, stage in enumerate(layout.program.stages, 1):
+        arrays = (_listed(accessed(stage, operation)) for operation in ("load", "store", "sum"))
+        moved = bytes_per_element(accessed(stage, "load", "store"))
+        table.add_row(str(number), f"each {describe(stage.space)}", *arrays, f"{moved:.3g}")
+        for array, _ in stage.transforms:
+            table.add_row("", "torch code", _listed([array]), _listed([array]), "", "not counted")
+    return table
+
+
+def explain(
+    name: Annotated[str, typer.Argument(help="An optimizer's name, such as lamb8bit.")],
+    options: Annotated[list[str] | None, typer.Argument(help="Its options, such as amsgrad=true.")] = None,
+    dtype: Annotated[str, typer.Option(help="Of weights and gradients: bf16, fp16 or fp32.")] = "fp32",
+    dialect: Annotated[str | None, typer.Option(help="The tool whose meaning of the name to use.")] = None,
+) -> None:
+    """Show a rule's state, its kernels and the bytes that they move, for a large matrix."""
+    with user_errors():
+        given = parse_arguments(options, "options")
+        optimizer, layout = on_a_matrix(
+            name, DTYPES[one_of(*DTYPES)("dtype", dtype)], dialect=dialect, **given
+        )
+    console = Console(markup=False, highlight=False)
+    console.print(f"{optimizer._name}, for a large {dtype} matrix", style="bold")
+    console.print("", _states(layout), "", _stages(layout), "")
+    console.print(
+        f"A step moves {bytes_moved(layout):.3g} bytes per element, and the state takes "
+        f"{bytes_per_element(layout.program.arrays):.3g}. A # marks a value that one stage leaves for "
+        "another."
+    )

@@ -1,0 +1,138 @@
+"""What a rule declares: its options, the values that it keeps in its groups, and what it branches on."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ravine._backends.select import BACKENDS
+from ravine._formats.roles import STATE_FORMATS, WEIGHT_ROUNDINGS
+from ravine._optimizer.options import Parser, Range, one_of, optional, parse_flag, refused, several, whole
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    default: Any
+    help: str
+    parse: Parser
+    annotation: Any
+    for_all_groups: bool = False
+    added_later: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Running:
+    start: Any
+    for_all_groups: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Switch:
+    decide: Callable[[Mapping[str, Any]], Any]
+
+
+def _interval(text: str) -> Range:
+    with contextlib.suppress(ValueError):
+        low, high = map(float, text[1:-1].split(","))
+        if text[0] in "[(" and text[-1] in "])":
+            return Range(low, high, text[0] + text[-1])
+    raise ValueError(f'An option lies within an interval such as "[0, 1)" or "(0, inf)", not {text!r}.')
+
+
+def option(
+    default: Any,
+    help: str = "",
+    within: str | Sequence[str] = "(-inf, inf)",
+    *,
+    kind: type = float,
+    may_be_none: bool = False,
+    for_all_groups: bool = False,
+    added_later: bool = False,
+) -> Any:
+    """Declares an option of the optimizer, as the default of a transform's argument.
+
+        def scale(x, update, beta=rules.option(0.9, "The momentum's decay rate.", "[0, 1)")): ...
+
+    Flags, names and None reach the transform as they are, and each value gets a kernel of its own. Numbers
+    reach it as expressions, so that a schedule compiles nothing.
+
+    Args:
+        default: A flag, a number, a tuple of numbers, one of the names in `within`, or None.
+        help: A sentence for the docstring.
+        within: The interval of a number, or the allowed names.
+        kind: `int` for a whole number.
+        may_be_none: Whether None is a value too, as it is if it is the default.
+        for_all_groups: Whether every parameter group must have the same value.
+        added_later: Set it if there are checkpoints from before the option. They then load with its default.
+    """
+    parse: Parser
+    annotation: Any
+    if isinstance(default, bool):
+        parse, annotation = parse_flag, bool
+    elif not isinstance(within, str):
+        parse, annotation = one_of(*within), str
+    elif isinstance(default, tuple | list):
+        default, parse, annotation = tuple(default), several(len(default), _interval(within)), Sequence[float]
+    else:
+        parse, annotation = whole(_interval(within)) if kind is int else _interval(within), kind
+    if default is None or may_be_none:
+        parse, annotation = optional(parse), annotation | None
+    parse("The option's default", default)
+    return Option(default, help, parse, annotation, for_all_groups, added_later)
+
+
+def running(start: bool | float | str, *, for_all_groups: bool = False) -> Any:
+    """Declares a value that each group keeps and that `advance` moves on, such as Prodigy's `d`.
+
+    Args:
+        start: Its first value, or the name of the option that holds that.
+        for_all_groups: Whether all groups share the rule's running values, which the first group's options
+            then move on.
+    """
+    return Running(start, for_all_groups)
+
+
+def switch(decide: Callable[[Mapping[str, Any]], Any]) -> Any:
+    """Declares an argument that is worked out from a group's plain values, for the transform to branch on.
+
+        def step(x, update, has_momentum=rules.switch(lambda group: group["momentum"] != 0)): ...
+
+    Each result gets a kernel of its own.
+    """
+    return Switch(decide)
+
+
+# Every rule has these.
+SHARED: dict[str, Option] = {
+    "lr": Option(1e-3, "The learning rate.", Range(0), float | Tensor),
+    "weight_decay": option(0.0, "The rate of weight decay.", "[0, inf)"),
+    "state_format": option(
+        "auto", "How state is stored: fp32, bf16, 8bit, 4bit, or like the weights.", STATE_FORMATS
+    ),
+    "weight_rounding": option("stochastic", "How a 16-bit weight takes its update.", WEIGHT_ROUNDINGS),
+    "decay_scaling": option(
+        "lr", 'Whether weight decay is multiplied by the "lr", or only by its "schedule".', ("lr", "schedule")
+    ),
+    "max_grad_norm": option(None, "Clips the gradients' global norm inside the step.", "(0, inf]"),
+    "backend": option("auto", "What runs the step: llvm, triton or eager.", BACKENDS),
+    "capturable": option(False, "Lets a CUDA graph replay the step."),
+    "cautious_decay": option(
+        False,
+        "Decays a weight only where the update also shrinks it (arXiv 2510.12402), and decouples the decay.",
+        added_later=True,
+    ),
+}
+# Arguments of other packages' signatures that are checked and then dropped: `backend` does their job.
+_NO_EFFECT = "Accepted for compatibility, and without effect."
+IMPLEMENTATION: dict[str, Option] = {
+    **dict.fromkeys(
+        ("foreach", "fused", "triton"), Option(None, _NO_EFFECT, optional(parse_flag), bool | None)
+    ),
+    **dict.fromkeys(("use_triton", "fsdp_in_use"), option(False, _NO_EFFECT)),
+    "differentiable": Option(
+        False, "Must be False.", refused("the kernels write past autograd. Use torch.optim for this."), bool
+    ),
+    "capturable": SHARED["capturable"],
+}

@@ -1,0 +1,40 @@
+"""CAME."""
+
+from ravine._rules.adafactor import over_factored_root, over_root
+from ravine.rules import Expr, Optimizer, Reference, Step, at_least, option, rms
+
+
+def _came(
+    x: Step,
+    update: Expr,
+    eps: tuple[Expr, Expr] = option((1e-30, 1e-16), "Added to the squares of g and of u - m.", "[0, inf)"),
+    clip_threshold: Expr = option(1.0, "The largest root mean square of u.", "(0, inf)"),
+    betas: tuple[Expr, ...] = option((0.9, 0.999, 0.9999), "The decay rates of m, V and S.", "[0, 1]"),
+) -> Expr:
+    update = over_root(x, update, update * update + eps[0], betas[1])
+    update = update * (1 / at_least(rms(update) / clip_threshold, 1))
+    m = x.average("exp_avg", update, betas[0])
+    return over_factored_root(x, m, "exp_avg_res", (update - m) ** 2 + eps[1], betas[2]) if x.is_matrix else m
+
+
+class CAME(
+    Optimizer,
+    transforms=[_came],
+    names="came",
+    signature="lr eps clip_threshold betas weight_decay",
+    reference=Reference(
+        "came-pytorch's CAME",
+        "came_pytorch.CAME",
+        options="lr eps clip_threshold betas weight_decay",
+        state="exp_avg exp_avg_sq exp_avg_sq_row exp_avg_sq_col exp_avg_res_row exp_avg_res_col RMS",
+        is_wide=True,
+    ),
+    lr=2e-4,
+):
+    """Adafactor with momentum, and smaller steps where the two disagree (Luo et al., arXiv 2307.02047).
+
+        u = g / sqrt(V), clipped as in Adafactor;   m averages u;   S averages (u - m)**2
+        p <- p - lr * (m / sqrt(S) + weight_decay * p),   without S for vectors
+
+    The arguments are came-pytorch's. State: one value per element, and V and S by row and column.
+    """

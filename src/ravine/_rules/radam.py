@@ -1,0 +1,31 @@
+"""RAdam."""
+
+from ravine._rules.shared import BETAS, EPS, torchs, torchs_decay
+from ravine.rules import Expr, Optimizer, Step, maximize, sqrt, where
+
+
+def _rectified(x: Step, update: Expr, betas: tuple[Expr, Expr] = BETAS, eps: Expr = EPS) -> Expr:
+    m = x.average("exp_avg", update, betas[0]) * (1 / (1 - betas[0] ** x.count))
+    v = x.average("exp_avg_sq", update * update, betas[1], "squares")
+    limit, correction = 2 / (1 - betas[1]) - 1, 1 - betas[1] ** x.count
+    rho = limit - 2 * x.count * betas[1] ** x.count / correction
+    factor = sqrt(correction * (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+    return where(rho > 5, m * factor / (sqrt(v) + eps), m)
+
+
+class RAdam(
+    Optimizer,
+    transforms=[maximize, torchs_decay, _rectified],
+    names="radam",
+    kind="adam",
+    signature="lr betas eps weight_decay decoupled_weight_decay * foreach maximize capturable differentiable",
+    reference=torchs(
+        "RAdam", "betas decoupled_weight_decay", "exp_avg exp_avg_sq", decoupled="decoupled_weight_decay"
+    ),
+):
+    """Adam with a warm-up of its own (Liu et al., arXiv 1908.03265), as `torch.optim.RAdam`.
+
+        p <- p - lr * r(t) * (Adam's update),   or p - lr * m / (1 - beta1**t) in the first five steps
+
+    r(t) rises towards 1 as the average of squares becomes reliable. State: two values per element.
+    """

@@ -1,0 +1,64 @@
+"""StableAdamW."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ravine._rules.shared import BETAS, EPS
+from ravine.rules import Expr, Optimizer, Reference, Step, at_least, mean, option, sqrt
+
+
+def _stable_adam(x: Step, update: Expr, betas: tuple[Expr, Expr] = BETAS, eps: Expr = EPS) -> Expr:
+    # These rates keep the averages themselves free of bias.
+    beta1, beta2 = ((beta - beta**x.count) / (1 - beta**x.count) for beta in betas)
+    m, v = x.average("exp_avg", update, beta1), x.average("exp_avg_sq", update * update, beta2, "squares")
+    x.lr /= at_least(sqrt(mean(update * update / at_least(v, eps * eps))), 1)
+    return m / (sqrt(v) + eps)
+
+
+def _prepare(arguments: dict[str, Any]) -> None:
+    if arguments["decouple_lr"]:
+        arguments.update(decay_scaling="schedule", decay_base_lr=arguments["max_lr"] or arguments["lr"])
+    if arguments["kahan_sum"]:
+        arguments["weight_rounding"] = "compensated"
+
+
+class _Optimi(Reference):
+    def read_options(
+        self, saved: dict[str, Any], states: Sequence[Any], live: dict[str, Any]
+    ) -> dict[str, Any]:
+        decay = saved["weight_decay"] / (saved["max_lr"] if saved["decouple_lr"] else 1)
+        return {"betas": (saved["beta1"], saved["beta2"]), "weight_decay": decay}
+
+
+class StableAdamW(
+    Optimizer,
+    transforms=[_stable_adam],
+    names="stable_adamw",
+    kind="adam",
+    signature="lr betas weight_decay eps decouple_lr max_lr kahan_sum foreach triton",
+    presets={
+        "decouple_lr": option(False, "Divides weight_decay by max_lr."),
+        "max_lr": option(None, "For decouple_lr; by default the constructor's lr.", "(0, inf)"),
+        "kahan_sum": option(False, 'Means weight_rounding="compensated".', may_be_none=True),
+    },
+    prepare=_prepare,
+    reference=_Optimi(
+        "optimi's StableAdamW",
+        "optimi.StableAdamW",
+        options="lr beta1 beta2 eps weight_decay decouple_lr max_lr",
+        inert=dict.fromkeys(["kahan_sum", "foreach", "triton", "gradient_release", "setup"]),
+        state="exp_avg exp_avg_sq kahan_comp mean_square",
+        marks="eps_sq",
+        step="group",
+        is_exported=False,
+    ),
+    betas=(0.9, 0.99),
+    weight_decay=1e-2,
+    eps=1e-6,
+):
+    """AdamW that slows a tensor down when its squares are out of date (Wortsman et al., arXiv 2304.13013).
+
+        p <- p - lr / max(1, sqrt(mean(g**2 / max(v, eps**2)))) * (m / (sqrt(v) + eps) + weight_decay * p)
+
+    m and v are Adam's bias-corrected averages. The arguments are optimi's. State: two values per element.
+    """

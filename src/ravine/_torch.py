@@ -1,0 +1,71 @@
+"""Every private name of torch's that ravine uses. When a new version of torch moves one, look here."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo as disable_dynamo
+from torch._subclasses.fake_tensor import is_fake
+from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = ["disable_dynamo", "is_fake", "tree_leaves", "tree_map", "tree_map_only", "without_dispatch_modes"]
+
+at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+foreach_norm, foreach_copy = torch._foreach_norm, torch._foreach_copy_
+flatten: Any = torch._utils._flatten_dense_tensors
+unflatten: Any = torch._utils._unflatten_dense_tensors
+negated_view, lazy_clone = torch._neg_view, torch._lazy_clone
+has_storage = torch._C._has_storage
+keep_gpu_busy: Any = torch.cuda._sleep
+address_of, local_part, placements = map(attrgetter, ("_cdata", "_local_tensor", "_spec.placements"))
+TENSOR_OBJECT_BYTES = torch._C.TensorBase.__basicsize__
+_MODES = torch._C._TorchDispatchModeKey
+_TRACING_MODES = list(_MODES.__members__.values())
+
+
+def is_traced() -> bool:
+    """Whether torch's operations are now only pretended or recorded, which a kernel would not notice."""
+    return bool(torch._C._len_torch_dispatch_stack()) and any(
+        map(torch._C._get_dispatch_mode, _TRACING_MODES)
+    )
+
+
+def is_recorded() -> bool:
+    return torch._C._get_dispatch_mode(_MODES.PROXY) is not None
+
+
+def is_step_observed(optimizer: Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.compiler.is_compiling()
+        or torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+    )
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def dispatch_keys(tensor: Tensor) -> int:
+    return int(torch._C._dispatch_keys(tensor).raw_repr())
+
+
+def cuda_stream(device: torch.device) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(device.index))
+
+
+def dtensor(part: Tensor, mesh: Any, placements: tuple[Any, ...], shape: Sequence[int]) -> Tensor:
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    whole = torch.empty(tuple(shape), device="meta")
+    meta = TensorMeta(whole.shape, whole.stride(), part.dtype)
+    return DTensor(part, DTensorSpec(mesh, placements, meta), requires_grad=False)
