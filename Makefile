@@ -53,10 +53,10 @@ gpu-check:
 	$(PIP) --constraint requirements-dev.txt --editable .
 	touch $@
 
-# timm's dependency torchvision is not needed for its optimizers, and does not fit every build of torch.
+# The last four's dependencies, such as torchvision, are not needed and do not fit every build of torch.
 .venv/development: .venv/runtime requirements-dev.txt
 	$(PIP) --requirement requirements-dev.txt
-	$(PIP) --no-deps timm==1.0.32
+	$(PIP) --no-deps --ignore-requires-python timm==1.0.32 emerging-optimizers==0.3.0 galore-torch==1.0 apollo-torch==1.0.3
 	touch $@
 
 # The trainers pin another torch or need a GPU's packages, so they go in last and without their dependencies.

@@ -29,7 +29,15 @@ SETUPS = {
     "8bit": (torch.float32, "stochastic", (64, 64)),
     "4bit": (torch.bfloat16, "compensated", (86, 48)),
 }
-_MORE_STATE = {"Adafactor": {"beta1": 0.5}, "SGD": {"momentum": 0.5}, "Adam": {"amsgrad": True}}
+_MORE_STATE = {
+    "Adafactor": {"beta1": 0.5},
+    "SGD": {"momentum": 0.5},
+    "Adam": {"amsgrad": True},
+    "RMSprop": {"momentum": 0.5},
+    "SOAP": {"max_precond_dim": 64},
+    "GaLore": {"rank": 48},
+    "APOLLO": {"rank": 48},
+}
 SAVED_STEPS, LATER_STEPS = range(6), range(6, 9)
 
 
@@ -78,8 +86,9 @@ def assert_continues(case, model, optimizer, expected, mesh=None):
     """From the first weights, with the saved state. Processors differ in a sum's last bit."""
     start = sampled(model)
     train(model, optimizer, LATER_STEPS, mesh)
-    is_exact = not RULES[case.split("-")[0]].takes_sums and not case.startswith("Muon")
-    tolerance, flips = (0, 0) if is_exact else (1e-2 if case.startswith("Muon") else 1e-4, 0.03)
+    rule = RULES[case.split("-")[0]]
+    is_exact = not (rule.takes_sums or rule.uses_torch_code)
+    tolerance, flips = (0, 0) if is_exact else (1e-2 if rule.uses_torch_code else 1e-4, 0.03)
     assert_follows([sampled(model)], [expected], [start], tolerance, flips)
 
 

@@ -15,6 +15,11 @@ class Rule(NamedTuple):
     takes_sums: bool = False  # so the order of addition shows in the last bits
     signs: bool = False  # so a last bit can flip a whole step
 
+    @property
+    def uses_torch_code(self):
+        """On whole matrices, where a last bit of the input grows."""
+        return self.cls._route is not None
+
     def build(self, params, **overrides):
         return self.cls(params, **{**self.options, **overrides})
 
@@ -49,11 +54,24 @@ RULES = {
         rules.AdEMAMix,
         _MOMENTS | {"lr": 3e-3, "betas": (0.8, 0.95, 0.99), "alpha": 3.0, "t_alpha": 6, "t_beta3": 8},
     ),
+    "NorMuon": Rule(
+        rules.NorMuon,
+        {"lr": 1e-2, "momentum": 0.8, "beta2": 0.7, "weight_decay": 0.05, "polar_express": True},
+        takes_sums=True,
+    ),
+    # With a small eps, rounding errors in the null space of the first factors would steer whole steps.
+    "SOAP": Rule(
+        rules.SOAP,
+        _MOMENTS
+        | {"lr": 1e-2, "eps": 3e-2, "shampoo_beta": 0.8, "precondition_frequency": 3, "max_precond_dim": 64},
+    ),
+    "GaLore": Rule(rules.GaLore, _MOMENTS | {"lr": 3e-3, "rank": 48, "update_proj_gap": 100, "scale": 0.8}),
+    "APOLLO": Rule(rules.APOLLO, _MOMENTS | {"lr": 3e-3, "rank": 48, "update_proj_gap": 4, "scale": 2.0}),
     "RMSprop": Rule(
         rules.RMSprop, {"lr": 1e-3, "alpha": 0.9, "eps": 1e-7, "weight_decay": 0.05, "momentum": 0.5}
     ),
     "RAdam": Rule(rules.RAdam, _MOMENTS | {"lr": 1e-2, "decoupled_weight_decay": True}),
-    "NAdam": Rule(rules.NAdam, _MOMENTS | {"lr": 3e-3, "momentum_decay": 0.1}),
+    "NAdam": Rule(rules.NAdam, _MOMENTS | {"lr": 3e-3, "momentum_decay": 0.1}, takes_sums=True),
     "Adamax": Rule(rules.Adamax, _MOMENTS | {"lr": 3e-3}),
     "Adadelta": Rule(rules.Adadelta, {"lr": 0.8, "rho": 0.8, "eps": 1e-5, "weight_decay": 0.05}),
     "StableAdamW": Rule(rules.StableAdamW, _MOMENTS | {"lr": 3e-3}, takes_sums=True),

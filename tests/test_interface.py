@@ -43,7 +43,7 @@ def module_members(label, module):
         member = getattr(module, name)
         if member is ravine.rules.Optimizer:
             yield f"{label}.{name}{signature(member.__init_subclass__)}"
-        elif member in (ravine.rules.Expr, ravine.rules.Step):
+        elif member in (ravine.rules.Expr, ravine.rules.MatrixState, ravine.rules.Step):
             yield from (
                 members(f"{label}.{name}", member) if member is ravine.rules.Step else [f"{label}.{name}"]
             )

@@ -69,3 +69,13 @@ def dtensor(part: Tensor, mesh: Any, placements: tuple[Any, ...], shape: Sequenc
     whole = torch.empty(tuple(shape), device="meta")
     meta = TensorMeta(whole.shape, whole.stride(), part.dtype)
     return DTensor(part, DTensorSpec(mesh, placements, meta), requires_grad=False)
+
+
+def averaged_parameters(ddp: Any) -> list[Tensor]:
+    return list(getattr(ddp, "_module_parameters", ()))
+
+
+def averages_every_step(ddp: Any) -> bool:
+    """Not after `no_sync`, within `join`, or with a hook for local SGD."""
+    is_local = any("local" in getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks)
+    return bool(ddp.require_forward_param_sync and not ddp._join_config.enable and not is_local)

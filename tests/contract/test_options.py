@@ -14,7 +14,17 @@ import ravine
 # They pick an implementation, are refused, only log, or (`params`) are no option.
 WITHOUT_EFFECT = {
     *("params", "backend", "foreach", "fused", "use_triton", "fsdp_in_use"),
-    *("capturable", "differentiable", "log_every"),
+    *("capturable", "differentiable", "log_every", "triton", "factored_fp32", "fused_back_pass"),
+    *(
+        "split_groups_mean",
+        "use_speed",
+        "use_cautious",
+        "use_grams",
+        "use_adopt",
+        "use_orthograd",
+        "use_focus",
+        "use_schedulefree",
+    ),
 }
 # Another value for the options that are not flags or plain numbers, or that need an extreme one.
 OTHER_VALUES = {
@@ -37,12 +47,31 @@ OTHER_VALUES = {
     "t_alpha": 20,
     "t_beta3": 20,
     "weight_decay": 0.5,
+    "matrices": "rows 2",
+    "prodigy_steps": 2,
+    "schedulefree_c": 20,
+    "precondition_frequency": 2,
+    "max_precond_dim": 10,
+    "rank": 4,
+    "update_proj_gap": 2,
+    "proj_type": "right",
+    "proj": "svd",
+    "scale_type": "tensor",
 }
 SPECIAL = {
     ("Adafactor", "eps"): {"eps": (1e-2, 1.0)},
     ("Adafactor", "warmup_init"): {"warmup_init": True, "relative_step": True},
     ("DAdaptLion", "max_grad_norm"): {"max_grad_norm": 0.1, "d0": 1.0},
     ("Muon", "eps"): {"eps": 100.0},
+    ("NorMuon", "eps"): {"eps": 100.0},
+    ("NorMuon", "adjust_lr_fn"): {"adjust_lr_fn": "spectral_unclamped"},
+    ("NorMuon", "ns_coefficients"): {"ns_coefficients": (3, -4, 2), "polar_express": False},
+    ("SOAP", "use_kl_shampoo"): {"use_kl_shampoo": True, "max_precond_dim": 100},
+    ("APOLLO", "scale_front"): {"scale_front": True, "scale": 1e-16},
+    ("CAME", "eps"): {"eps": (1e-2, 1.0)},
+    ("StableAdamW", "max_lr"): {"max_lr": 0.1, "decouple_lr": True},
+    ("ProdigyPlusScheduleFree", "stochastic_rounding"): {"stochastic_rounding": False},
+    ("ProdigyPlusScheduleFree", "state_format"): {"state_format": "8bit", "factored": False},
     ("SGD", "nesterov"): {"nesterov": True, "dampening": 0},
     ("Lamb", "always_adapt"): {"always_adapt": False, "weight_decay": 0},
     ("Lamb", "trust_clip"): {"trust_clip": True, "min_trust_ratio": 2.0},
@@ -51,6 +80,8 @@ SPECIAL = {
 }
 # These act only after hundreds of steps, and have tests of their own.
 LATE = {"outlier_threshold", "timeout", "lr_penalty", "min_scale", "relative_step"}
+# These need a module or several groups, and have tests of their own too.
+LATE |= {"target_modules", "split_groups"}
 
 
 def options_of(rule):
@@ -63,7 +94,7 @@ def changed(name, option):
         return SPECIAL[name, option]
     if option in OTHER_VALUES:
         return {option: OTHER_VALUES[option]}
-    value = rule.build(weights()).defaults.get(option, False)
+    value = rule.build(weights()).defaults.get(option, inspect.signature(rule.cls).parameters[option].default)
     if option == "decay_scaling":
         return {option: "lr" if value == "schedule" else "schedule"}
     if isinstance(value, tuple):
@@ -73,7 +104,7 @@ def changed(name, option):
 
 def outcome(name, options, dtype):
     params = weights(((64, 96), (37,)), dtype)
-    groups = [{"params": params[:1]}, {"params": params[1:], "use_muon": False}] if name == "Muon" else params
+    groups = [{"params": params[:1]}, {"params": params[1:], "use_muon": False}] if "Muon" in name else params
     optimizer = RULES[name].build(groups, **options, backend="eager")
     return flat(train(optimizer, 8))
 
@@ -81,7 +112,11 @@ def outcome(name, options, dtype):
 @pytest.mark.parametrize("name", RULES)
 def test_every_option_has_an_effect(name):
     for option in sorted(options_of(RULES[name])):
-        dtype = torch.bfloat16 if option == "weight_rounding" else torch.float32
+        dtype = (
+            torch.bfloat16
+            if option in ("weight_rounding", "kahan_sum", "stochastic_rounding")
+            else torch.float32
+        )
         options = changed(name, option)
         others = {key: value for key, value in options.items() if key != option}
         assert not torch.equal(outcome(name, options, dtype), outcome(name, others, dtype)), option

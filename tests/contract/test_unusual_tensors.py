@@ -104,7 +104,15 @@ def test_torchaos_int8_weights_train_as_under_its_own_adamw(state_format):
     )
 
 
-@pytest.mark.parametrize("name", sorted(RULES.keys() - {"Muon", "Adafactor"}))
+FOR_MATRICES = [
+    "Adafactor",
+    "CAME",
+    "ProdigyPlusScheduleFree",
+    *(name for name in RULES if RULES[name].uses_torch_code),
+]
+
+
+@pytest.mark.parametrize("name", sorted(RULES.keys() - FOR_MATRICES))
 @pytest.mark.parametrize("state_format", ["auto", "8bit"])
 def test_a_complex_parameter_is_a_pair_of_real_ones(name, state_format):
     real = RULES[name].build(weights([(64, 48, 2)]), state_format=state_format)
@@ -117,7 +125,7 @@ def test_a_complex_parameter_is_a_pair_of_real_ones(name, state_format):
     assert_equal([torch.view_as_real(param)], train(real, 3))
 
 
-@pytest.mark.parametrize("name", ["Muon", "Adafactor"])
+@pytest.mark.parametrize("name", FOR_MATRICES)
 def test_rules_for_matrices_refuse_complex_ones(name):
     with pytest.raises(TypeError, match="view_as_complex"):
         train(RULES[name].build([torch.zeros(4, 4, dtype=torch.complex64, requires_grad=True)]), 1)

@@ -1,5 +1,9 @@
 """The number of ranks does not change the answer."""
 
+import contextlib
+import copy
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -27,6 +31,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import ravine
+from ravine._rules import newton_schulz
 
 
 def _equals_unsharded(rule, storage, how):
@@ -254,19 +259,52 @@ def test_a_sum_takes_one_collective_for_each_dimension_of_the_mesh_that_cuts(ran
     assert ranks[4].run(_collectives_in_a_step, "Lamb", {}, [Shard(0), Shard(1)], 24) == [[0, 2, 2]] * 4
 
 
+@contextlib.contextmanager
+def counting_matrices():
+    with mock.patch.object(newton_schulz, "iterate", wraps=newton_schulz.iterate) as iterate:
+        yield lambda: sum(len(call.args[0]) for call in iterate.call_args_list)
+
+
 def _muon_in_waves():
     shapes = [(24, 16), (7, 40), (1, 8), (16, 16), (9, 3, 2, 2)] * 2
     plain = weights(shapes)
     params = [nn.Parameter(distribute_tensor(p.detach().clone(), mesh(3), [Shard(0)])) for p in plain]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ravine._engine.plan._TRANSFORMED_AT_ONCE", 100)
+    with mock.patch("ravine._engine.plan._TRANSFORMED_ON_A_CPU", 100):
         train(RULES["Muon"].build(plain), range(2))
         optimizer = train(RULES["Muon"].build(params), range(1))
-        with torch.profiler.profile() as profile:
+        with counting_matrices() as count:
             train(optimizer, [1])
-    assert_equal(gathered(params), plain)
-    products = sum(event.name == "aten::addmm" for event in profile.events())
-    return products // (2 * RULES["Muon"].options["ns_steps"])
+    assert_follows(gathered(params), plain, weights(shapes), 1e-3)
+    return count()
+
+
+def _muon_under_ddp(how):
+    """Each rank ends where a Muon that does all the work itself would, on the same gradients."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(6)))
+    copies, start = (copy.deepcopy(list(model.parameters())) for _ in range(2))
+    optimizer, alone, counts = ravine.NorMuon(model.parameters()), ravine.NorMuon(copies), []
+    wrapper = nn.parallel.DistributedDataParallel(model)
+    torch.manual_seed(dist.get_rank())
+    for step in range(3):
+        with wrapper.no_sync() if how == "local steps" and step == 1 else contextlib.nullcontext():
+            (model if how == "bypassed" else wrapper)(torch.randn(20, 16)).square().mean().backward()
+        for own, param in zip(copies, model.parameters(), strict=True):
+            own.grad = param.grad.clone()
+        alone.step()
+        with counting_matrices() as count:
+            optimizer.step()
+        counts.append(count())
+        optimizer.zero_grad()
+    assert_follows(model.parameters(), copies, start, 1e-3)
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("how", "counts"), [("plain", [2, 2, 2]), ("local steps", [2, 6, 6]), ("bypassed", [6, 6, 6])]
+)
+def test_ddp_ranks_share_muons_work_while_their_gradients_are_equal(ranks, how, counts):
+    assert ranks[3].run(_muon_under_ddp, how) == [counts] * 3
 
 
 def test_muon_orthogonalises_each_matrix_on_one_rank(ranks):

@@ -26,7 +26,7 @@ def kernels_equal_the_cpu(device, name, storage):
     expected = guarded_run(rule, shapes, dtype, backend="eager", **formats)
     for layouts in (("aligned", "aligned"), ("aligned", "contiguous"), ("contiguous", "contiguous")):
         actual = guarded_run(rule, shapes, dtype, layouts, device=device, **formats)
-        if name == "Muon":  # A GPU multiplies its matrices in bf16.
+        if RULES[name].uses_torch_code:  # A GPU multiplies its matrices in bf16.
             assert_follows(actual, expected, weights(shapes, dtype), 0.2)
         else:
             assert_same(rule, actual, expected, shapes, dtype)

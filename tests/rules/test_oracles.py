@@ -211,6 +211,8 @@ def test_lamb_variants_that_no_package_runs_on_a_cpu(backend, variant, lowest, i
 def test_max_grad_norm_is_torchs_clipping_without_touching_the_gradients(name):
     ours, twin = RULES[name].build(weights(), max_grad_norm=0.5), RULES[name].build(weights())
     twin.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_norm_(params_of(twin), 0.5) and None)
-    assert_follows(train(ours, 5), train(twin, 5), weights(), 5e-3 if name == "Muon" else 1e-4, flips=1e-3)
+    assert_follows(
+        train(ours, 5), train(twin, 5), weights(), 5e-3 if RULES[name].uses_torch_code else 1e-4, flips=1e-3
+    )
     for index, param in enumerate(params_of(ours)):
         assert torch.equal(param.grad, gradient(param.shape, 4, index))

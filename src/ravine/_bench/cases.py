@@ -49,8 +49,7 @@ CASES = {
     "schedule-free": Case(rules.ScheduleFreeAdamW, 28, ("schedulefree",)),
     "ademamix": Case(rules.AdEMAMix, 36, ("bitsandbytes AdEMAMix",)),
     "adamw-caution": Case(partial(rules.AdamW, caution=True), 36),
-    # Without Newton-Schulz steps, whose matrix products are torch's and dwarf the rest.
-    "muon-kernels": Case(partial(rules.Muon, ns_steps=0), 24),
+    "muon": Case(rules.Muon, 24, ("emerging-optimizers Muon",), shapes="hidden"),
     "adamw-bf16": Case(rules.AdamW, 14, ("torch fused AdamW",), _BF16),
     "adamw-compensated": Case(partial(rules.AdamW, weight_rounding="compensated"), 16, (), _BF16),
     "adamw-8bit": Case(
@@ -88,6 +87,9 @@ def all_cases() -> dict[str, Case]:
     for rule, name in reversed(others.items()):
         peers = (rule._reference.path,) if rule._reference and rule._reference.path else ()
         cases[name.replace("_", "-")] = Case(
-            partial(create, name), bytes_moved(on_a_matrix(name, torch.float32)[1]), peers
+            partial(create, name),
+            bytes_moved(on_a_matrix(name, torch.float32)[1]),
+            peers,
+            shapes="hidden" if rule._route else None,
         )
     return cases

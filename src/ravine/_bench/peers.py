@@ -59,6 +59,9 @@ PEERS = {
     "prodigyopt": Peer("prodigyopt", "Prodigy"),
     "transformers Adafactor": Peer("transformers.optimization", "Adafactor"),
     "torch Adafactor": Peer("torch.optim", "Adafactor"),
+    "emerging-optimizers Muon": Peer(
+        "emerging_optimizers.orthogonalized_optimizers", "Muon", (("fp32_matmul_prec", "highest"),)
+    ),
     "dadaptation Adam": Peer("dadaptation", "DAdaptAdam"),
     "dadaptation Lion": Peer("dadaptation", "DAdaptLion"),
     "schedulefree": Peer("schedulefree", "AdamWScheduleFree"),

@@ -33,6 +33,8 @@ MODELS: dict[str, Shapes] = {
 }
 SHAPES: dict[str, Shapes] = {
     **MODELS,
+    # Two of GPT-2's twelve blocks, without the embeddings: what the matrix rules take.
+    "hidden": [shape for shape in _gpt(768, 2)[2:] if len(shape) == 2],
     "lora": [(16, 768), (768, 16)] * 250,
     "lora, 10x tensors": [(16, 768), (768, 16)] * 2500,
     "lora, 10x weights": [(160, 768), (768, 160)] * 250,

@@ -1,5 +1,6 @@
 """`ravine explain`."""
 
+import math
 import re
 from collections.abc import Iterable
 from typing import Annotated
@@ -30,15 +31,17 @@ def _listed(arrays: Iterable[Stored]) -> str:
 
 def _states(layout: Layout) -> Table:
     table = _table("State", "Role", "One value per", "Stored as", "Bytes")
-    for name, (role, stored_as, _) in layout.program.states.items():
+    for name, (role, stored_as, _) in layout.states.items():
         first, *scales = arrays = stored_as.arrays(name)
         form = f"{first.dtype} codes, a scale for each {scales[0].span}" if scales else first.dtype
         table.add_row(
             name,
             role.name.lower() if role else "statistic",
-            describe(first.space),
+            " x ".join(map(str, layout.of(name).shape))
+            if name in layout.matrix_states
+            else describe(first.space),
             form,
-            f"{bytes_per_element(arrays):.3g}",
+            f"{bytes_per_element(arrays) * math.prod(layout.of(name).shape) / math.prod(layout.shape):.3g}",
         )
     return table
 
@@ -67,10 +70,12 @@ def explain(
             name, DTYPES[one_of(*DTYPES)("dtype", dtype)], dialect=dialect, **given
         )
     console = Console(markup=False, highlight=False)
-    console.print(f"{optimizer._name}, for a large {dtype} matrix", style="bold")
+    console.print(
+        f"{optimizer._name}, for a {dtype} matrix of {layout.shape[0]} x {layout.shape[1]}", style="bold"
+    )
     console.print("", _states(layout), "", _stages(layout), "")
     console.print(
         f"A step moves {bytes_moved(layout):.3g} bytes per element, and the state takes "
-        f"{bytes_per_element(layout.program.arrays):.3g}. A # marks a value that one stage leaves for "
+        f"{layout.state_bytes() / math.prod(layout.shape):.3g}. A # marks a value that one stage leaves for "
         "another."
     )

@@ -54,8 +54,9 @@ def build(choice: Choice, params: Parameters, groups: list[Group] | None = None)
     """`groups`, if given, divide the parameters of the module `params`."""
     choice, params = _raise_small_group_lrs(choice, params)
     rule = choice.recipe.rule
-    optimizer = instantiate(rule, route(rule, params, groups), choice.options)
+    optimizer = instantiate(rule, route(rule, params, groups, choice.options), choice.options)
     if isinstance(params, nn.Module):
+        optimizer._note_routing(params, groups)
         own = set(params_of(optimizer))
         on_purpose = (
             name for name, each in params.named_parameters() if each.requires_grad and each not in own
@@ -111,7 +112,7 @@ def _by_name(
             own["lr"] = own.get("lr", values["lr"] if adamw_lr is None else adamw_lr) * factor
         return own
 
-    return refine(route(rule, model, base), model, changes)
+    return refine(route(rule, model, base, choice.options), model, changes)
 
 
 def create(

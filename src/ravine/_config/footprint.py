@@ -55,7 +55,8 @@ def footprint(name: str, dtype: torch.dtype, dialect: str | None = None, **optio
     group = optimizer.param_groups[0]
     bits = {
         array.name.removesuffix("_codes"): 4 if array.dtype == "uint4" else 8 * torch_dtype(array).itemsize
-        for array in layout.program.arrays
+        for part in layout.parts
+        for array in part.program.arrays
         if array.space is Space.ELEMENTS and array.span == 1
     }
     wider = {

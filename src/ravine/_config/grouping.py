@@ -1,7 +1,7 @@
 """Splits a model's parameters into groups."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -119,7 +119,9 @@ def depths_from_output(model: nn.Module) -> dict[str, int]:
     return depths
 
 
-def route(rule: type[RuleOptimizer], params: Any, groups: list[Group] | None) -> Any:
+def route(
+    rule: type[RuleOptimizer], params: Any, groups: list[Group] | None, options: Mapping[str, Any]
+) -> Any:
     """What the rule's constructor gets. `groups`, if any, divide the parameters of the module `params`."""
     if not isinstance(params, nn.Module):
         return groups or params
@@ -127,7 +129,7 @@ def route(rule: type[RuleOptimizer], params: Any, groups: list[Group] | None) ->
         return groups or params.parameters()
     if groups is None:
         return params
-    routes = [(each, {param for _, param in each["params"]}) for each in rule._route(params)]
+    routes = [(each, {param for _, param in each["params"]}) for each in rule._route(params, options)]
     divided = (
         {**routed, **group, "params": [param for param in group["params"] if param in members]}
         for group in groups

@@ -23,7 +23,8 @@ from ravine._engine.host import picker
 from ravine._engine.layout import Layout, torch_dtype
 from ravine._engine.plain import as_real
 from ravine._engine.program import Stage
-from ravine._engine.state import StateDict
+from ravine._engine.replicas import Replicas
+from ravine._engine.state import StateDict, is_ready
 from ravine._engine.trace import GRAD, WEIGHT
 from ravine._expressions.expr import Space, Stored
 from ravine._expressions.functions import AXES
@@ -56,8 +57,10 @@ class Gathered(NamedTuple):
 
 
 class Bucket:
-    def __init__(self, members: Sequence[Member], backend: str, capturable: bool) -> None:
-        self.members, self._backend = members, backend
+    def __init__(
+        self, members: Sequence[Member], backend: str, capturable: bool, replicas: Replicas | None
+    ) -> None:
+        self.members, self._backend, self.replicas = members, backend, replicas
         first = members[0].layout
         self.program, self.device = first.program, first.device
         self.split = first.sharding.split if first.sharding else None
@@ -119,6 +122,14 @@ class Bucket:
         """The places, among the active members, of those that need to be checked in full."""
         active = gathered.active
         unfit = self.counts.unfit(gathered.steps, active)
+        if self.program.has_matrix_state:
+            layouts = (self.members[index].layout for index in active.indices)
+            unready = (
+                place
+                for place, pair in enumerate(zip(gathered.states, layouts, strict=True))
+                if not is_ready(*pair)
+            )
+            unfit = sorted({*unfit, *unready})
         for name, column in self._named:
             entries = _entries(gathered.states, name)
             codes = map(getattr, _parts(entries) if self.split else entries, repeat("codes"), repeat(None))

@@ -31,10 +31,12 @@ def all_reduce(sums: Iterable[tuple[Tensor, Space, Split]]) -> None:
             buffer.copy_(reduced)
 
 
-class Call(NamedTuple):
-    """A function of a whole tensor, and the part of that tensor which is to take the result."""
+# Replaces each of some whole tensors, which it gets by their number, with its result.
+Work = Callable[[list[tuple[int, Tensor]]], None]
 
-    function: Callable[[Tensor], Tensor]
+
+class Share(NamedTuple):
+    number: int
     sharding: Sharding | None
     part: Tensor
 
@@ -58,13 +60,11 @@ def _exchange(sent: list[list[Tensor]], received: list[list[Tensor]], group: Any
         tensor.copy_(slot)
 
 
-def transform(jobs: Sequence[Call], split: Split | None) -> None:
+def transform(jobs: Sequence[Share], split: Split | None, work: Work) -> None:
     """Deals the tensors out, so that each is put together and worked on by one rank, and sends the
     results back. The mesh's last cut is undone first."""
     if not (split and split.groups and jobs):
-        for job in jobs:
-            job.part.copy_(job.function(job.part))
-        return
+        return work([(job.number, job.part) for job in jobs])
     group, depth = split.groups[-1], len(split.groups) - 1
     ranks, like = dist.get_world_size(group), jobs[0].part.new_empty(0, device=split.device_type)
     parts: list[list[Tensor]] = [[] for _ in range(ranks)]  # of this rank, by who works on them
@@ -81,5 +81,27 @@ def transform(jobs: Sequence[Call], split: Split | None) -> None:
             for rank in range(ranks):
                 places[rank] += [wider.narrow(cut.dim, run.start, len(run)) for run in cut.share(held, rank)]
     _exchange(parts, places, group, like)
-    transform(own_jobs, split._replace(groups=split.groups[:-1]))
+    transform(own_jobs, split._replace(groups=split.groups[:-1]), work)
     _exchange(places, parts, group, like)
+
+
+def transform_replicated(jobs: Sequence[Share], group: Any, work: Work) -> None:
+    """Each rank has every tensor, works on its share of them, and sends the results to all others."""
+    ranks, own = dist.get_world_size(group), dist.get_rank(group)
+    work([(job.number, job.part) for job in jobs[own::ranks]])
+    shares = [[job.part for job in jobs[rank::ranks]] for rank in range(ranks)]
+    sent = [[] if rank == own else shares[own] for rank in range(ranks)]
+    _exchange(sent, [*shares[:own], [], *shares[own + 1 :]], group, jobs[0].part)
+
+
+def transform_everywhere(jobs: Sequence[Share], split: Split, work: Work) -> None:
+    """Each rank puts every tensor together, since each keeps all the state that the work needs."""
+    wholes = []
+    for _, sharding, part in jobs:
+        assert sharding
+        shard: Any = sharding.wrap(part.to(split.device_type), sharding.shapes[0], range(part.ndim))
+        wholes.append(shard.full_tensor().to(part.device).contiguous())
+    work([(job.number, whole) for job, whole in zip(jobs, wholes, strict=True)])
+    for (_, sharding, part), whole in zip(jobs, wholes, strict=True):
+        assert sharding
+        part.copy_(sharding.own_part(whole, range(part.ndim)))

@@ -1,5 +1,7 @@
 """Encodes and decodes state outside a step."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,10 +12,11 @@ from ravine._backends.devices import Uploads
 from ravine._backends.eager.backend import EAGER
 from ravine._backends.interface import Active, Tensors
 from ravine._engine.counts import Clock
-from ravine._engine.host import HostProgram
+from ravine._engine.host import HostProgram, Leaves
 from ravine._engine.layout import Layout, torch_dtype
 from ravine._engine.linear import Output, linearise
 from ravine._expressions.expr import Space, Stored
+from ravine._expressions.kernel import Kernel
 from ravine._formats.floats import Float
 from ravine._formats.noise import noise
 from ravine._formats.roles import Format, Role, state_format
@@ -38,18 +41,27 @@ def format_of(codes: Any, role: Role, layout: Layout) -> Format | None:
     return found if is_alike and codes.shape == layout.array_shape(first, layout.shape) else None
 
 
-def convert(source: Encoded, target: Encoded, layout: Layout, clock: Clock | None = None) -> None:
-    """Without a clock the rounding noise is always the same, so that loading gives one result."""
+@functools.cache
+def _conversion(source: Format, target: Format) -> tuple[Kernel, tuple[Stored, ...], HostProgram]:
+    encoded = target.encode(source.decode("old"), noise(0))
+    writes = [Output("store", *pair) for pair in zip(target.arrays("new"), encoded, strict=True)]
+    is_wide = any(array.dtype == "float64" for array in (*source.arrays("old"), *target.arrays("new")))
+    kernel, arrays, scalars = linearise(writes, Space.ELEMENTS, "float64" if is_wide else "float32", {})
+    return kernel, arrays, HostProgram(scalars)
+
+
+def convert(
+    source: Encoded, target: Encoded, layout: Layout, seed: Callable[[], Leaves] | None = None
+) -> None:
+    """Without a seed the rounding noise is always the same, so that loading gives one result."""
     if (device := target.parts[0].device).type == "meta":
         return
-    tensors = source.arrays("old") | target.arrays("new")
-    encoded = target.format.encode(source.format.decode("old"), noise(0))
-    writes = [Output("store", *pair) for pair in zip(target.arrays("new"), encoded, strict=True)]
-    dtype = "float64" if any(array.dtype == "float64" for array in tensors) else "float32"
-    kernel, arrays, scalars = linearise(writes, Space.ELEMENTS, dtype, {})
+    tensors, (kernel, arrays, host) = (
+        source.arrays("old") | target.arrays("new"),
+        _conversion(source.format, target.format),
+    )
     operands = [Tensors([tensors[array]], np.zeros(1, np.int64)) for array in arrays]
-    host = HostProgram(scalars)
-    leaves = clock.for_an_edit() if clock and host.leaves else dict.fromkeys(host.leaves, np.float64(0))
+    leaves = seed() if seed and host.leaves else dict.fromkeys(host.leaves, np.float64(0))
     launch = EAGER.bind(kernel, [layout.grid(Space.ELEMENTS)], device)
     launch(operands, host(leaves, Uploads(device)), Active.of([0]))
 
@@ -76,7 +88,9 @@ class Quantized(NamedTuple):
         return floats
 
     def write(self, value: Tensor) -> None:
-        convert(Encoded(Float(self.layout.precision), (value,)), self.value, self.layout, self.clock)
+        convert(
+            Encoded(Float(self.layout.precision), (value,)), self.value, self.layout, self.clock.for_an_edit
+        )
 
     def to(self, device: torch.device) -> Self:
         return self._replace(value=self.value._replace(parts=tuple(part.to(device) for part in self.parts)))

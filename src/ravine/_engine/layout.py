@@ -1,19 +1,21 @@
 """How one parameter and its state lie in memory, and what the kernels make of that."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ravine._engine import sharding
+from ravine._engine.matrices import matrices_of
 from ravine._engine.plain import as_real, holds_its_values, is_plain
 from ravine._engine.program import Program, program_for
 from ravine._engine.trace import Options, Trace, Traits, Variant
 from ravine._expressions.expr import Expr, Space, Stored
 from ravine._expressions.kernel import Grid
-from ravine._formats.roles import SMALLEST_CODED_TENSOR, block_size, precision
+from ravine._formats.roles import SMALLEST_CODED_TENSOR, Role, block_size, precision
 
 Rule = Callable[[Trace, Options], Expr]
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -33,6 +35,12 @@ def torch_dtype(array: Stored) -> torch.dtype:
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
     strides = tensor.stride()
     return tuple(sorted(range(tensor.ndim), key=lambda dim: -strides[dim]))
+
+
+@functools.cache
+def _keeping(name: str, role: Role) -> Rule:
+    """A rule that only has this state."""
+    return lambda x, options: (x.state(name, role), x.weight)[1]
 
 
 class Layout:
@@ -82,6 +90,40 @@ class Layout:
         if is_free and not part.is_contiguous() and part.permute(memory_order(part)).is_contiguous():
             self.order = memory_order(part)
         self.is_fusable = self._is_fusable(part)
+        # States that torch code keeps have shapes of their own, and are whole on every rank.
+        self.matrix_states = dict(self._matrix_states(traits, param.dtype))
+        self.states = self.program.states | {
+            name: each.states[name] for name, each in self.matrix_states.items()
+        }
+
+    def _matrix_states(self, traits: Traits, dtype: torch.dtype) -> Iterator[tuple[str, "Layout"]]:
+        formats = (
+            ("state_format", dict(traits)["state_format"]),
+            ("weight_rounding", "nearest"),
+            ("max_grad_norm", None),
+        )
+        for transform in self.program.transforms:
+            matrices = matrices_of(self.shape, transform.matrices)
+            if not transform.state:
+                continue
+            if len(set(matrices.sizes)) > 1:
+                raise ValueError(
+                    f"This rule keeps state for each matrix, so matrices={transform.matrices!r} must give "
+                    "equal blocks."
+                )
+            count = matrices.whole[0] * len(matrices.sizes)
+            for name, (shape, role) in transform.state(*matrices.shapes[0]).items():
+                stand_in = torch.empty(shape if count == 1 else (count, *shape), dtype=dtype, device="meta")
+                own = Layout(_keeping(name, role), formats, stand_in)
+                own.device = self.device
+                yield name, own
+
+    def of(self, state: str) -> "Layout":
+        return self.matrix_states.get(state, self)
+
+    @property
+    def parts(self) -> list["Layout"]:
+        return [self, *self.matrix_states.values()]
 
     @property
     def facts(self) -> tuple[Any, ...]:
@@ -144,7 +186,11 @@ class Layout:
         return torch.view_as_complex(part) if is_pairs and holds_its_values(part) else part
 
     def state_bytes(self) -> int:
-        sizes = ((self.array_shape(array, self.shape), torch_dtype(array)) for array in self.program.arrays)
+        sizes = (
+            (each.array_shape(a, each.shape), torch_dtype(a))
+            for each in self.parts
+            for a in each.program.arrays
+        )
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in sizes)
 
     def global_size(self, axis: Space) -> int:

@@ -29,7 +29,7 @@ def _quantized(state: Mapping[str, Any]) -> list[str]:
 def _format(codes: Any, name: str, layout: Layout) -> Format | None:
     # The state of an option that is now off, such as SGD's momentum, is not in the program.
     usual = Role.SQUARES if name.endswith("_sq") else Role.AVERAGE
-    role = layout.program.states[name].role if name in layout.program.states else usual
+    role = layout.states[name].role if name in layout.states else usual
     return (
         format_of(codes, role, layout)
         if role and sharding.is_sharded(codes) == bool(layout.sharding)
@@ -37,8 +37,9 @@ def _format(codes: Any, name: str, layout: Layout) -> Format | None:
     )
 
 
-def add_names(state: dict[str, Any], layout: Layout, clock: Clock) -> None:
+def add_names(state: dict[str, Any], whole: Layout, clock: Clock) -> None:
     for name in _quantized(stored(state)):
+        layout = whole.of(name)
         if stored_as := _format(state[f"{name}_codes"], name, layout):
             codes, scales = (sharding.local(state[array.name]) for array in stored_as.arrays(name))
             old = sharding.local(state[name]) if name in state else None

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from operator import is_, is_not
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from ravine._engine.counts import Clock
 from ravine._engine.host import picker
 from ravine._engine.layout import Layout, Rule
 from ravine._engine.program import Stage
+from ravine._engine.replicas import Replicas
 from ravine._engine.stepping import BucketStep, Groups, NextValues
 from ravine._engine.trace import Traits
 
@@ -27,7 +28,7 @@ States = MutableMapping[Tensor, state.StateDict]
 Totals = dict[Any, Any]  # by name, or by name and group: floats, or tensors on a device
 _NO_STATE: state.StateDict = {}
 # Bounds the temporary that `Trace.transform` needs, unless one tensor is larger.
-_TRANSFORMED_AT_ONCE = 1 << 22
+_TRANSFORMED_ON_A_CPU, _TRANSFORMED_ELSEWHERE = 1 << 22, 1 << 25
 
 
 class Batch(NamedTuple):
@@ -46,21 +47,43 @@ class Batch(NamedTuple):
         )
 
 
-def _bucketed(members: Iterable[Member], batch: Batch) -> list[Bucket]:
+def _waves(members: Iterable[Member], replicas: int) -> Iterator[tuple[int, int]]:
+    """Each place's wave. A wave is transformed at once: like shapes, and enough for each rank to
+    have some."""
+    wave = size = count = 0
+    for member in sorted(members, key=lambda member: member.layout.shape):
+        layout = member.layout
+        ranks = (
+            1 if layout.program.has_matrix_state else layout.sharding.ranks if layout.sharding else replicas
+        )
+        limit = _TRANSFORMED_ON_A_CPU if layout.device.type == "cpu" else _TRANSFORMED_ELSEWHERE
+        if count % ranks == 0 and size + math.prod(layout.shape) > limit * ranks:
+            wave, size, count = wave + 1, 0, 0
+        size, count = size + math.prod(layout.shape), count + 1
+        yield member.place, wave
+
+
+def _bucketed(members: Sequence[Member], batch: Batch, replicas: Replicas | None) -> list[Bucket]:
     """Keys hold nothing that differs between ranks, so that all ranks' collectives line up."""
     buckets: dict[tuple[Any, ...], list[Member]] = defaultdict(list)
     backends = [dict(traits)["backend"] for traits in batch.traits]
-    transformed = matrices = 0
+    waves = dict(
+        _waves(
+            (each for each in members if each.layout.program.has_transforms),
+            replicas.ranks if replicas else 1,
+        )
+    )
     for member in members:
-        layout, wave = member.layout, 0
-        if layout.program.has_transforms:
-            transformed += math.prod(layout.shape)
-            wave = transformed // _TRANSFORMED_AT_ONCE
-            if layout.sharding:  # enough matrices at once for each rank to have one
-                wave, matrices = min(wave, matrices) // layout.sharding.ranks, matrices + 1
+        layout = member.layout
+        if batch.capturable and layout.program.has_matrix_state:
+            raise ValueError(
+                "capturable=True is not supported: this rule's matrix code counts steps on the host."
+            )
         split = layout.sharding and layout.sharding.split
-        buckets[backends[member.group], layout.program, layout.device, split, wave].append(member)
-    return [Bucket(own, key[0], batch.capturable) for key, own in buckets.items()]
+        buckets[backends[member.group], layout.program, layout.device, split, waves.get(member.place)].append(
+            member
+        )
+    return [Bucket(own, key[0], batch.capturable, replicas) for key, own in buckets.items()]
 
 
 def _total(buffers: Sequence[Tensor]) -> Tensor:
@@ -102,10 +125,12 @@ def _rounds(buckets: Sequence[Bucket]) -> list[list[tuple[int, Stage]]]:
 class Plan:
     """It covers every parameter that may get a gradient, so that an absent one is only a row with no work."""
 
-    def __init__(self, rule: Rule, batch: Batch, members: Sequence[Member], clock: Clock) -> None:
+    def __init__(
+        self, rule: Rule, batch: Batch, members: Sequence[Member], clock: Clock, replicas: Replicas | None
+    ) -> None:
         self._clock = clock
         self._rule, self.batch, self.members = rule, batch, {member.place: member for member in members}
-        self.buckets = _bucketed(members, batch)
+        self.buckets = _bucketed(members, batch, replicas)
         self._rows = {m.place: (b, index) for b in self.buckets for index, m in enumerate(b.members)}
         self._pick_others = picker([place for place in range(len(batch.params)) if place not in self._rows])
         self._keys: list[Tensor] = []

@@ -13,6 +13,7 @@ from ravine._engine.checks import check_not_capturing
 from ravine._engine.counts import Clock
 from ravine._engine.layout import Layout, Rule
 from ravine._engine.plan import Batch, Plan, States
+from ravine._engine.replicas import Replicas
 
 _grad = attrgetter("grad")
 
@@ -35,6 +36,7 @@ class Planner:
         self._groups: Groups = {}
         self._agreement = Agreement({})
         self.plan: Plan | None = None
+        self._replicas: Replicas | None = None
         self._kept: dict[Hashable, Plan] = {}
         self.keeps_plans = False  # for a wrapper that shows the optimizer one group after another
 
@@ -94,7 +96,16 @@ class Planner:
             wrappers.check_fsdp1(self._rule, traits, list(itertools.islice(params, count)))
             if self._zero:
                 self._zero.check(self._rule, traits)
-        self.plan = Plan(self._rule, batch, list(self._members(batch, grads)), self._clock)
+        members = list(self._members(batch, grads))
+        shared = [
+            m.param
+            for m in members
+            if m.layout.program.has_transforms and not m.layout.program.has_matrix_state
+        ]
+        if self._replicas is None and shared and not (self._is_sharded or self._zero or batch.capturable):
+            self._replicas = Replicas(shared)
+        is_covered = self._replicas and self._replicas.covers(shared)
+        self.plan = Plan(self._rule, batch, members, self._clock, self._replicas if is_covered else None)
         if self.keeps_plans:
             self._kept[_key(batch)] = self.plan
         return self.plan

@@ -55,6 +55,14 @@ class Program:
     def quantized(self) -> list[str]:
         return [name for name, state in self.states.items() if len(state.format.arrays(name)) > 1]
 
+    @functools.cached_property
+    def transforms(self) -> list[Transform]:
+        return [transform for stage in self.stages for _, transform in stage.transforms]
+
+    @functools.cached_property
+    def has_matrix_state(self) -> bool:
+        return any(transform.state for transform in self.transforms)
+
     @property
     def has_transforms(self) -> bool:
         return self.first_transform != _NEVER
@@ -132,7 +140,7 @@ class _Schedule:
         if node not in self.carried:
             value = node.args[0] if node.op in ("sum", "call") else node
             level = _earliest(value.space, max(self._ready([value], value.space), not_before))
-            dtype = "bfloat16" if node.op == "call" else self._dtype
+            dtype = "bfloat16" if node.op == "call" and not node.value.state else self._dtype
             target = Stored(f"scratch {len(self.carried)}", dtype, node.space)
             self.outputs[level, value.space].append(
                 Output("sum" if node.op == "sum" else "store", target, value)

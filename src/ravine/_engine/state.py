@@ -54,7 +54,9 @@ def _fits(value: Any, array: Stored, layout: Layout) -> bool:
 
 def is_ready(state: Mapping[str, Any], layout: Layout) -> bool:
     own = named.stored(state)
-    return "step" in own and all(_fits(own.get(a.name), a, layout) for a in layout.program.arrays)
+    return "step" in own and all(
+        _fits(own.get(a.name), a, each) for each in layout.parts for a in each.program.arrays
+    )
 
 
 def _allocate(array: Stored, layout: Layout) -> Tensor:
@@ -91,7 +93,7 @@ def _own_part(value: Any, array: Stored, layout: Layout) -> Tensor:
 
 def _saved_format(state: Mapping[str, Any], name: str, layout: Layout) -> roles.Format | None:
     """The format that `state` holds a value in, told from its keys, dtypes and shapes alone."""
-    role, wanted, _ = layout.program.states[name]
+    role, wanted, _ = layout.states[name]
     if (floats := state.get(name)) is not None:
         is_float = isinstance(floats, Tensor) and (floats.is_floating_point() or floats.is_complex())
         dtype = floats.dtype.to_real() if is_float else torch.float32
@@ -109,7 +111,7 @@ def _saved_format(state: Mapping[str, Any], name: str, layout: Layout) -> roles.
 
 def held(state: Mapping[str, Any], name: str, layout: Layout) -> Encoded | None:
     """One of the rule's states, in whatever format `state` holds it."""
-    if saved := _saved_format(state, name, layout):
+    if saved := _saved_format(state, name, layout := layout.of(name)):
         return Encoded(saved, tuple(_own_part(state.get(a.name), a, layout) for a in saved.arrays(name)))
     return None
 
@@ -118,6 +120,7 @@ def _converted(
     state: Mapping[str, Any], name: str, layout: Layout, wanted: roles.Format, clock: Clock | None = None
 ) -> StateDict:
     """One value in the wanted format, as new tensors; zero if the state lacks it."""
+    layout = layout.of(name)
     target = Encoded(wanted, tuple(_allocate(array, layout) for array in wanted.arrays(name)))
     if source := held(state, name, layout):
         is_exact = isinstance(wanted, Float) and len(source.parts) == 1 and wanted.dtype != "bfloat16"
@@ -125,13 +128,13 @@ def _converted(
             for part, old in zip(target.parts, source.parts, strict=True):
                 part.copy_(old)
         else:
-            convert(source, target, layout, clock)
+            convert(source, target, layout, clock and clock.for_an_edit)
     return {array.name: layout.distributed(part, array) for array, part in target.arrays(name).items()}
 
 
 def others(state: Mapping[str, Any], layout: Layout) -> StateDict:
     """What the step has no use for: a wrapper's own entries, and the state of an option that is now off."""
-    own = {f"{name}{end}" for name in layout.program.states for end in ("", "_codes", "_scales")}
+    own = {f"{name}{end}" for name in layout.states for end in ("", "_codes", "_scales")}
     return {key: value for key, value in state.items() if key not in (*own, "step", "weight_residual")}
 
 
@@ -141,11 +144,16 @@ def rebuilt(state: Mapping[str, Any], layout: Layout, clock: Clock | None = None
     With a clock it is an optimizer's own state, whose tensors stay where they fit. Otherwise all is copied.
     """
     state, program = named.stored(state), layout.program
-    is_new = program.states and missing(state, layout) == list(program.states)
+    is_new = layout.states and missing(state, layout) == list(layout.states)
     result: StateDict = {"step": checked(0 if is_new else state.get("step", 0))}
-    fitting = {a.name for a in program.arrays if clock and _fits(state.get(a.name), a, layout)}
+    fitting = {
+        a.name
+        for each in layout.parts
+        for a in each.program.arrays
+        if clock and _fits(state.get(a.name), a, each)
+    }
     with torch.inference_mode(False), torch.no_grad():
-        for name, (_, wanted, _) in program.states.items():
+        for name, (_, wanted, _) in layout.states.items():
             keys = [array.name for array in wanted.arrays(name)]
             if fitting.issuperset(keys):
                 result |= {key: state[key] for key in keys}
@@ -171,9 +179,7 @@ def repair(state: StateDict, layout: Layout, weight: Tensor, clock: Clock) -> No
 
 
 def missing(state: Mapping[str, Any], layout: Layout) -> list[str]:
-    return [
-        name for name in layout.program.states if state.get(name) is None and f"{name}_codes" not in state
-    ]
+    return [name for name in layout.states if state.get(name) is None and f"{name}_codes" not in state]
 
 
 def decoded(state: Mapping[str, Any], layout: Layout, dtype: str) -> dict[str, Tensor]:
@@ -181,13 +187,13 @@ def decoded(state: Mapping[str, Any], layout: Layout, dtype: str) -> dict[str, T
     state = named.stored(state)
     result: dict[str, Tensor] = {}
     with torch.no_grad():
-        for name, (_, own, _) in layout.program.states.items():
+        for name, (_, own, _) in layout.states.items():
             result |= _converted(state, name, layout, Float(dtype, space=own.arrays(name)[0].space))
     return result
 
 
 def copy_weights(state: StateDict, layout: Layout, weight: Tensor, names: Any = None) -> None:
     """Starts the states that are copies of the weight, or those of them that are among `names`."""
-    for name, (role, *_) in layout.program.states.items():
+    for name, (role, *_) in layout.states.items():
         if role is Role.WEIGHTS and (names is None or name in names):
             as_real(sharding.local(state[name])).copy_(as_real(weight).detach())

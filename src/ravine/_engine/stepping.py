@@ -1,7 +1,6 @@
 """One step of a bucket: each stage's numbers, its launches, and the torch code between them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from ravine._backends.devices import widest_float
 from ravine._backends.interface import Active, Scalar
-from ravine._engine import collectives
+from ravine._engine import batches, collectives
 from ravine._engine.bucket import Bucket, Gathered
 from ravine._engine.host import leaves_of
 from ravine._engine.program import Stage
@@ -101,15 +100,27 @@ class BucketStep:
         for array, function in stage.transforms:
             self._transform(array, function)
 
-    def _transform(self, array: Stored, function: Transform) -> None:
-        indices, jobs = self._active.indices, []
-        for index, part in zip(indices, self._arrays[array.name].select(indices), strict=True):
-            member = self.bucket.members[index]
-            on_whole = partial(_call_with, function, self._groups[member.group].values)
-            jobs.append(
-                collectives.Call(on_whole, member.layout.sharding, part.view(member.layout.local_shape))
+    def _transform(self, array: Stored, transform: Transform) -> None:
+        bucket, indices = self.bucket, self._active.indices
+        members = [bucket.members[index] for index in indices]
+        jobs = [
+            collectives.Share(place, member.layout.sharding, part.view(member.layout.local_shape))
+            for place, (member, part) in enumerate(
+                zip(members, self._arrays[array.name].select(indices), strict=True)
             )
-        collectives.transform(jobs, self.bucket.split)
+        ]
+        jobs.sort(key=lambda job: members[job.number].layout.shape)  # so that each rank gets as many of each
+
+        def work(wholes: list[tuple[int, Tensor]]) -> None:
+            items = (batches.Item(whole, members[place], self._states[place]) for place, whole in wholes)
+            batches.run(transform, items, self._groups, self._leaves["clock",])
+
+        if bucket.split and transform.state:
+            collectives.transform_everywhere(jobs, bucket.split, work)
+        elif not (bucket.split or transform.state) and bucket.replicas and (group := bucket.replicas.group()):
+            collectives.transform_replicated(jobs, group, work)
+        else:
+            collectives.transform(jobs, bucket.split, work)
 
     def free_temporaries(self) -> None:
         self._arrays.clear()
@@ -121,8 +132,3 @@ class BucketStep:
         self.bucket.counts.end(self._states, self._active, self._counts)
         # Kernels write past autograd, which must still notice that a saved weight has changed.
         torch.autograd.graph.increment_version(self._params)
-
-
-def _call_with(function: Transform, options: Mapping[str, Any], tensor: Tensor) -> Tensor:
-    with torch.autocast(tensor.device.type, enabled=False):  # The caller's precision is not the rule's.
-        return function(tensor, options)

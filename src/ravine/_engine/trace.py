@@ -17,7 +17,15 @@ WEIGHT, GRAD = "weight", "grad"
 # A square that overflows stops one weight in fp32 Adam, but would spoil all that share its scale or mean.
 # There, a larger gradient counts as zero. This leaves room for a sum of such squares.
 _LARGEST_GRADIENT = 2.0**55
-Transform = Callable[[Tensor, Mapping[str, Any]], Tensor]
+
+
+class Transform(NamedTuple):
+    """Torch code that runs on batches of matrices, between two kernels."""
+
+    function: Callable[..., Tensor]
+    matrices: str | None
+    # From a matrix's rows and columns, the shape and role of each state that the code keeps.
+    state: Callable[[int, int], Mapping[str, tuple[tuple[int, int], Role]]] | None
 
 
 @dataclass(frozen=True)
@@ -96,7 +104,7 @@ class Trace:
         self.stores: dict[str, dict[Stored, Expr]] = {}
         self.reports: dict[str, Expr] = {}
         self.history_length = 0
-        self.depends_on_order = False
+        self.depends_on_order = self._keeps_matrix_state = False
         self.told_from_matrices: set[int] = set()  # the values of `ndim` for which the rule may differ
 
         self.count = host("step")  # this parameter's steps, this one included
@@ -154,15 +162,17 @@ class Trace:
         self.history_length = length
         return position(Space.HISTORY)
 
-    def transform(self, function: Transform, value: Expr) -> Expr:
-        """Runs plain torch code on the whole value, as a bf16 tensor, between two kernels."""
+    def transform(self, transform: Transform, value: Expr) -> Expr:
+        """Without state, the value passes through bf16, which halves the temporary and what ranks send."""
         self.depends_on_order = True
-        return Expr("call", (round_to_nearest(value, "bfloat16"),), space=Space.ELEMENTS, value=function)
+        self._keeps_matrix_state |= bool(transform.state)
+        value = value if transform.state else round_to_nearest(value, "bfloat16")
+        return Expr("call", (value,), space=Space.ELEMENTS, value=transform)
 
     @property
     def shares_squares(self) -> bool:
         """Whether one element's square decides a scale or a mean that other elements are divided by."""
-        return any(
+        return self._keeps_matrix_state or any(
             (role in (Role.SQUARES, Role.ACCUMULATOR) and not isinstance(stored_as, Float))
             or stored_as.arrays(name)[0].space is Space.ROWS
             for name, (role, stored_as, _) in self.states.items()

@@ -64,8 +64,10 @@ def _follow_until_first_step(optimizer: RuleOptimizer, model: nn.Module) -> None
     """TRL adds adapters to the model, and freezes the rest, after it has been given the optimizer."""
 
     def current() -> dict[tuple[Any, ...], Group]:
-        groups = route(type(optimizer), model, trainer_groups(model))
-        return {(group.get("use_muon"), "weight_decay" in group): group for group in groups}
+        groups = route(type(optimizer), model, trainer_groups(model), optimizer.defaults)
+        return {
+            (*map(group.get, ("use_muon", "use_adamw")), "weight_decay" in group): group for group in groups
+        }
 
     def members(groups: dict[tuple[Any, ...], Group]) -> list[int]:
         return [id(param) for group in groups.values() for param in group["params"]]
@@ -135,7 +137,9 @@ def _class_and_keywords(args: Any, model: nn.Module | None) -> tuple[type, dict[
         final, groups = _choice(args.optim, _settings(args), **keywords), list(params)
         if model is None or not all(isinstance(group, dict) for group in groups):
             return build(final, groups)
-        return build(final, route(final.recipe.rule, model, groups))
+        optimizer = build(final, route(final.recipe.rule, model, groups, final.options))
+        optimizer._note_routing(model, groups)
+        return optimizer
 
     keywords = {"lr": choice.options["lr"]} if "lr" in choice.options else {}
     return type(

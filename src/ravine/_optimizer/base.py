@@ -2,14 +2,14 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import nn
 
 from ravine._engine import named
 from ravine._engine.counts import Clock
-from ravine._optimizer import added, adoption, checkpoint, zero
+from ravine._optimizer import added, adoption, checkpoint, regrouping, zero
 from ravine._optimizer.backward import take_over
 from ravine._optimizer.capture import Capturable
 from ravine._optimizer.options import parse_flag
@@ -37,7 +37,12 @@ class RuleOptimizer(SteppingOptimizer):
     # The option whose value a running value starts at.
     _starts_at: ClassVar[Mapping[str, str]] = {}
     # Sorts a module's parameters into groups, for a rule that treats them differently.
-    _route: ClassVar[Callable[[nn.Module], list[Group]] | None] = None
+    _route: ClassVar[Callable[[nn.Module, Mapping[str, Any]], list[Group]] | None] = None
+
+    def _note_routing(self, model: Any, groups: Sequence[Group] | None = None) -> None:
+        """Called with the module whose parameters were routed, and the groups that they came in."""
+        if self._name == "Muon" and isinstance(model, nn.Module):
+            self._former_groups = regrouping.former_groups(model, groups)
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """Takes `params` and a value for every option."""
@@ -102,6 +107,7 @@ class RuleOptimizer(SteppingOptimizer):
         try:
             self._check_parameters(group)
             self._complete_group(group, written)
+            group.update(with_own_tensors(parsed(group, self._parsers()), group))
         except ValueError:
             self.param_groups.pop()
             raise

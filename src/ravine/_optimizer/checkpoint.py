@@ -11,7 +11,7 @@ from torch import Tensor
 from ravine._engine import named, state
 from ravine._engine.counts import checked
 from ravine._engine.state import StateDict
-from ravine._optimizer import added, validation
+from ravine._optimizer import added, regrouping, validation
 from ravine._optimizer.described import DescribedOptimizer
 from ravine._optimizer.options import whole
 from ravine._optimizer.peers.importing import Foreign
@@ -25,6 +25,7 @@ _KEPT_FROM_LIVE = ("state_format", "backend")
 
 
 class Restored(NamedTuple):
+    live_groups: list[Group]
     groups: list[Group]
     states: dict[Tensor, StateDict]
     steps: int
@@ -99,11 +100,12 @@ def restore(optimizer: DescribedOptimizer, saved: Mapping[str, Any]) -> Restored
         _check_rule(optimizer, saved_groups)
     else:
         foreign = Foreign(optimizer, saved)
-    validation.check_parameters(saved, optimizer.param_groups)
+    live_groups = optimizer.param_groups if foreign else regrouping.as_saved(optimizer, saved)
+    validation.check_parameters(saved, live_groups)
     if foreign:
         saved_groups = [group | {RULE_KEY: optimizer._name} for group in foreign.groups()]
     groups, states, steps, has_nan = [], {}, 0, False
-    for packed, live in zip(saved_groups, optimizer.param_groups, strict=True):
+    for packed, live in zip(saved_groups, live_groups, strict=True):
         saved_group = added.unpacked(packed, {**optimizer._added, added.STEPS: 0})
         steps = max(steps, whole(0)(added.STEPS, saved_group.pop(added.STEPS)))
         lacking = {name: live[name] for name in optimizer._parsers() if name not in saved_group}
@@ -129,7 +131,7 @@ def restore(optimizer: DescribedOptimizer, saved: Mapping[str, Any]) -> Restored
             RuntimeWarning,
             stacklevel=2,
         )
-    return Restored(groups, states, steps or most_steps(states.values()))
+    return Restored(live_groups, groups, states, steps or most_steps(states.values()))
 
 
 def load(
@@ -137,10 +139,11 @@ def load(
 ) -> None:
     """torch's loader would cast all state to the weights' dtype. The last pre-hook takes the state out and
     the first post-hook installs it, so that users' hooks see what they expect."""
-    old_groups, restored = optimizer.param_groups, []
+    restored: list[Restored] = []
 
     def take_state_out(_: object, saved: dict[str, Any]) -> dict[str, Any]:
         restored.append(restore(optimizer, saved))
+        optimizer.param_groups = restored[0].live_groups
         return {"state": {}, "param_groups": restored[0].groups}
 
     def install(_: object) -> None:
@@ -148,7 +151,7 @@ def load(
         if restored[0].steps:  # Loading a fresh optimizer's state is a reset, after which the noise goes on.
             optimizer._clock.steps = restored[0].steps
         names = optimizer._parsers().keys() - optimizer._running.keys()
-        refill_tensors(old_groups, optimizer.param_groups, names)
+        refill_tensors(restored[0].live_groups, optimizer.param_groups, names)
         if optimizer._capturable and optimizer._capturable.used_by_graphs:
             warnings.warn(
                 "A CUDA graph that was captured before load_state_dict() still uses the old state. Take "

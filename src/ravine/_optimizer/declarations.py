@@ -9,7 +9,17 @@ from torch import Tensor
 
 from ravine._backends.select import BACKENDS
 from ravine._formats.roles import STATE_FORMATS, WEIGHT_ROUNDINGS
-from ravine._optimizer.options import Parser, Range, one_of, optional, parse_flag, refused, several, whole
+from ravine._optimizer.options import (
+    Parser,
+    Range,
+    one_of,
+    optional,
+    parse_flag,
+    parse_text,
+    refused,
+    several,
+    whole,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +72,7 @@ def option(
         default: A flag, a number, a tuple of numbers, one of the names in `within`, or None.
         help: A sentence for the docstring.
         within: The interval of a number, or the allowed names.
-        kind: `int` for a whole number.
+        kind: `int` for a whole number, or `str` for any text.
         may_be_none: Whether None is a value too, as it is if it is the default.
         for_all_groups: Whether every parameter group must have the same value.
         added_later: Set it if there are checkpoints from before the option. They then load with its default.
@@ -71,6 +81,8 @@ def option(
     annotation: Any
     if isinstance(default, bool):
         parse, annotation = parse_flag, bool
+    elif kind is str:
+        parse, annotation = parse_text, str
     elif not isinstance(within, str):
         parse, annotation = one_of(*within), str
     elif isinstance(default, tuple | list):

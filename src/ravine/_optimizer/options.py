@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 Parser = Callable[[str, Any], Any]
+_LONGEST_TEXT = 10_000
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -49,6 +50,16 @@ def parse_flag(name: str, value: Any) -> bool:
     if text in ("false", "0", "no", "off"):
         return False
     raise ValueError(f"{name} must be true or false, not {value!r}.")
+
+
+def parse_text(name: str, value: Any) -> str:
+    """A list of words is those words with spaces between them."""
+    words = [value] if isinstance(value, str) else value
+    if not (isinstance(words, list | tuple) and all(isinstance(each, str) for each in words)):
+        raise ValueError(f"{name} must be text, not {value!r}.")
+    if len(text := " ".join(words)) > _LONGEST_TEXT:
+        raise ValueError(f"{name} has {len(text):,} characters. The limit is {_LONGEST_TEXT:,}.")
+    return text
 
 
 @dataclass(frozen=True)

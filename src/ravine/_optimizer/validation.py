@@ -58,7 +58,7 @@ def check_parameters(saved: Mapping[str, Any], live_groups: Sequence[Group]) -> 
 def check_keys(saved: Mapping[str, Any], layout: Layout, saved_format: str | None) -> None:
     """`saved_format` is the checkpoint's, where it is not the live optimizer's."""
     absent = state.missing(saved, layout)
-    if "step" not in saved and absent != list(layout.program.states):
+    if "step" not in saved and absent != list(layout.states):
         absent = ["step"]
     if absent and saved.get("step", "step" in absent):
         raise ValueError(
@@ -67,9 +67,11 @@ def check_keys(saved: Mapping[str, Any], layout: Layout, saved_format: str | Non
         )
     # Distributed checkpoint fills in the live optimizer's tensors, and leaves those that the file lacks
     # as they are. Their zeros must not pass for saved state.
-    for name, (role, *_) in layout.program.states.items():
-        if saved_format and role is not None and role is not Role.WEIGHTS and layout.is_large:
-            arrays = roles.state_format(role, saved_format, "float32", layout.possible_block).arrays(name)
+    for name, (role, *_) in layout.states.items():
+        if saved_format and role is not None and role is not Role.WEIGHTS and layout.of(name).is_large:
+            arrays = roles.state_format(role, saved_format, "float32", layout.of(name).possible_block).arrays(
+                name
+            )
             if foreign := saved.keys() & {name, f"{name}_codes"} - {array.name for array in arrays}:
                 raise ValueError(
                     f"The checkpoint was saved with state_format={saved_format!r}, which has no "
@@ -84,7 +86,7 @@ def _smallest(tensor: Tensor) -> float:
 def check_values(saved: Mapping[str, Any], layout: Layout) -> bool:
     """Gives whether the state has a NaN, as that of a run which has diverged may."""
     has_nan = False
-    for name, (*_, is_signed) in layout.program.states.items():
+    for name, (*_, is_signed) in layout.states.items():
         if value := state.held(saved, name, layout):
             floats = value.parts[-1]  # of codes, their scales
             is_nan = (smallest := _smallest(floats)) != smallest

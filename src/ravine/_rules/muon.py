@@ -4,55 +4,77 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ravine import rules
-from ravine._rules.muon_groups import muon_groups
+from ravine._rules import newton_schulz, routing
+from ravine._rules.routing import Group
 from ravine.rules import Expr, Step, average, option
 
-
-def _orthogonalised(update: Tensor, group: Mapping[str, Any]) -> Tensor:
-    """Newton-Schulz steps towards the nearest orthogonal matrix, times the factor for its shape."""
-    if not update.numel():
-        return update
-    x = update.flatten(1)
-    rows, columns = x.shape
-    x = x.float() if x.is_cpu else x  # Few CPUs multiply bf16 matrices quickly.
-    x = x.T if rows > columns else x
-    x = x / x.norm(dim=1).norm().clamp(min=group["eps"])  # by rows: the same sum on any number of threads
-    a, b, c = group["ns_coefficients"]
-    for _ in range(group["ns_steps"]):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    matches_adamw = group["adjust_lr_fn"] == "match_rms_adamw"
-    factor = 0.2 * math.sqrt(max(rows, columns)) if matches_adamw else math.sqrt(max(1, rows / columns))
-    return (factor * (x.T if rows > columns else x)).reshape(update.shape)
+_USUAL = 3.4445, -4.775, 2.0315
+_FACTORS = {
+    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
+}
 
 
-def _muon(
+def orthogonalised(batch: Tensor, group: Mapping[str, Any]) -> Tensor:
+    count = group["ns_steps"]
+    steps = (
+        newton_schulz.polar_express(count) if group["polar_express"] else [group["ns_coefficients"]] * count
+    )
+    factor: float = _FACTORS[group["adjust_lr_fn"] or "original"](*batch.shape[1:])
+    return newton_schulz.orthogonalised(batch, steps, group["eps"]).mul_(factor)
+
+
+def momentum_or_adam(
     x: Step,
     update: Expr,
     momentum: Expr = option(0.95, "The momentum's decay rate.", "[0, 1)"),
     nesterov: bool = option(True, "Uses Nesterov's momentum."),
-    ns_coefficients: Any = option((3.4445, -4.775, 2.0315), "The coefficients of the Newton-Schulz steps."),
+    ns_coefficients: Any = option(_USUAL, "The coefficients of the Newton-Schulz steps."),
     eps: Expr = option(1e-7, "The least norm that a matrix is divided by.", "(0, inf)"),
     ns_steps: Expr = option(5, "The number of Newton-Schulz steps.", "[0, inf)", kind=int),
-    adjust_lr_fn: str | None = option(
-        None, "How the step depends on the shape.", ("original", "match_rms_adamw")
-    ),
+    adjust_lr_fn: str | None = option(None, "How the step depends on the shape.", tuple(_FACTORS)),
     adamw_lr: Expr | None = option(None, "The lr of groups with use_muon=False.", "[0, inf)"),
     adamw_betas: tuple[Expr, Expr] = option((0.9, 0.95), "AdamW's betas.", "[0, 1)"),
     adamw_eps: Expr = option(1e-8, "AdamW's eps.", "(0, inf)"),
     use_muon: bool = option(True, "Whether the group's matrices are orthogonalised."),
+    polar_express: bool = option(
+        False, "Uses Polar Express's coefficients, which converge sooner.", added_later=True
+    ),
+    matrices: str | None = routing.MATRICES,
 ) -> Expr:
     if not (use_muon and x.is_matrix):
         return rules.scale_by_adam(x, update, adamw_betas, adamw_eps, amsgrad=False)
     m = x.average("momentum_buffer", update, momentum)
-    return x.apply(_orthogonalised, average(m, update, momentum) if nesterov else m)
+    return average(m, update, momentum) if nesterov else m
 
 
-def _complete(group: dict[str, Any], written: dict[str, Any]) -> None:
+def _orthogonalise(x: Step, update: Expr, use_muon: bool, matrices: str | None) -> Expr:
+    return x.apply(orthogonalised, update, matrices) if use_muon and x.is_matrix else update
+
+
+def route(model: nn.Module, options: Mapping[str, Any]) -> list[Group]:
+    return routing.groups(
+        model, routing.hidden_matrices(model), {"use_muon": True}, {"use_muon": False}, options
+    )
+
+
+def check(group: Group) -> None:
+    if group["polar_express"] and tuple(group["ns_coefficients"]) != _USUAL:
+        raise ValueError("polar_express=True brings its own coefficients. Leave ns_coefficients out.")
+
+
+def complete(group: Group, written: Group) -> None:
+    # The original package configures its AdamW groups with these keys.
+    for name in written.keys() & ({"betas"} if group["use_muon"] else {"betas", "eps"}):
+        if written.get(f"adamw_{name}", written[name]) != written[name]:
+            raise ValueError(f"The group's {name} and adamw_{name} differ. Give one.")
+        group[f"adamw_{name}"] = group.pop(name) if name == "betas" else group[name]
+    if group["use_muon"]:
+        routing.check_matrices(group, written)
     if group["adamw_lr"] is None:
         return
     if group["use_muon"] and any(param.ndim < 2 for param in group["params"]):
@@ -65,14 +87,15 @@ def _complete(group: dict[str, Any], written: dict[str, Any]) -> None:
 
 
 class Muon(
-    rules.Optimizer,
-    transforms=[_muon, rules.cautious],
+    routing.Routed,
+    transforms=[momentum_or_adam, _orthogonalise, rules.cautious],
     names="muon",
     kind="muon",
     signature="lr weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn",
     fixed={"use_muon": True},
-    route=muon_groups,
-    complete=_complete,
+    route=route,
+    check=check,
+    complete=complete,
     weight_decay=0.1,
 ):
     """Steps by the orthogonalised momentum (Jordan et al., 2024), with the arguments of `torch.optim.Muon`.
@@ -80,8 +103,8 @@ class Muon(
         m <- momentum * m + (1 - momentum) * g
         p <- p - lr * (factor * orthogonalise(momentum * m + (1 - momentum) * g) + weight_decay * p)
 
-    Given a module, it sends biases, norms, embeddings and the output layer to AdamW, in a group with
-    `use_muon=False` and lr `adamw_lr`. Given parameters, it can tell only vectors, and sends those.
-    A convolution is a matrix with a row for each output channel. State: one value a weight. With
-    `adjust_lr_fn="match_rms_adamw"`, AdamW's lr and weight_decay carry over.
+    Given a module, it sends all but the hidden matrices to AdamW, in a group with `use_muon=False` and lr
+    `adamw_lr`, and it splits stacked experts and fused projections; `print(optimizer.routing(model))` shows
+    how. Given parameters, it sends only vectors there, and a group's `matrices` says how to split. With
+    `adjust_lr_fn="match_rms_adamw"`, AdamW's lr and weight_decay carry over. State: one value per element.
     """

@@ -1,6 +1,10 @@
 """Terms that several rules have in common."""
 
-from ravine.rules import Expr, Reference, Step, l2_decay, option, where
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ravine.rules import Expr, MatrixState, Reference, Step, l2_decay, option, where
 
 BETAS = option((0.9, 0.999), "The decay rates of the momentum and of the squares.", "[0, 1)")
 EPS = option(1e-8, "Added to the root of the squares.", "[0, inf)")
@@ -35,3 +39,15 @@ def torchs(
         decoupled=decoupled,
         is_shardable=True,
     )
+
+
+def adam_in_torch(
+    grad: Tensor, m: Tensor, betas: Sequence[float], eps: float, state: MatrixState, is_corrected: bool = True
+) -> Tensor:
+    """For moments of another shape or basis than the parameter's. `eps` is added before the bias
+    correction."""
+    beta1, beta2 = map(float, betas)
+    state["exp_avg"] = m = m.lerp(grad, 1 - beta1)
+    state["exp_avg_sq"] = v = (beta2 * state["exp_avg_sq"]).addcmul_(grad, grad, value=1 - beta2)
+    correction = (1 - beta2**state.count) ** 0.5 / (1 - beta1**state.count) if is_corrected else 1
+    return (m / v.sqrt().add_(eps)).mul_(correction)

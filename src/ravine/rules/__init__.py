@@ -9,6 +9,8 @@ A transform takes `x`, which is one parameter's step, and the update so far, whi
 returns the new update. The last one's result, with the weight decay, is multiplied by the lr and subtracted.
 """
 
+from ravine._engine.batches import MatrixState
+from ravine._engine.matrices import matrices_of
 from ravine._expressions.expr import Expr, where
 from ravine._expressions.functions import at_least, at_most, atan2, average, exp, log, sign, sqrt, tanh
 from ravine._optimizer.declarations import option, running, switch
@@ -20,6 +22,7 @@ from ravine.rules._transforms import cautious, decoupled_decay, l2_decay, maximi
 
 __all__ = [
     "Expr",
+    "MatrixState",
     "Optimizer",
     "Reference",
     "Step",
@@ -32,6 +35,7 @@ __all__ = [
     "exp",
     "l2_decay",
     "log",
+    "matrices_of",
     "maximize",
     "mean",
     "norm",

@@ -51,7 +51,8 @@ class Optimizer(MonitorMetrics, RuleOptimizer):
         before_step: `before_step(groups)` may refuse a step.
         observe: `observe(group, before)` sees the first group after a step, and its values at the last
             call. On a GPU it is called late, so that the host never waits. It returns True to end the calls.
-        route: `route(module)` sorts a module's named parameters into groups; the class then takes one.
+        route: `route(module, options)` sorts a module's named parameters into groups. The class then takes a
+            module.
         defaults: Any other keyword is the default of that option, as in `lr=1e-4`.
     """
 
@@ -74,7 +75,7 @@ class Optimizer(MonitorMetrics, RuleOptimizer):
         complete: Callable[[Group, Group], None] | None = None,
         before_step: Callable[[Iterable[Group]], None] | None = None,
         observe: Callable[[Group, Group], bool | None] | None = None,
-        route: Callable[[nn.Module], list[Group]] | None = None,
+        route: Callable[[nn.Module, Mapping[str, Any]], list[Group]] | None = None,
         **defaults: Any,
     ) -> None:
         if transforms is None and not (defaults or names):
@@ -83,8 +84,8 @@ class Optimizer(MonitorMetrics, RuleOptimizer):
             raise TypeError(
                 f"To declare a rule, {cls.__name__} needs transforms=, and no __init__ of its own."
             )
-        if hasattr(torch.optim, cls.__name__) and cls.__bases__ == (Optimizer,):
-            cls.__bases__ = (_NamedLikeTorchs,)
+        if hasattr(torch.optim, cls.__name__):
+            cls.__bases__ = (_named_like_torchs(*cls.__bases__),)
         chain = Chain(transforms, advance)
         own = {name: each for name, each in chain.declared.items() if isinstance(each, Option)}
         kept = {name: each for name, each in chain.declared.items() if isinstance(each, Running)}
@@ -137,11 +138,10 @@ class Optimizer(MonitorMetrics, RuleOptimizer):
         self._observed = None if observe(group | values, self._observed) else values
 
 
-class _NamedLikeTorchs(Optimizer):
+def _named_like_torchs(*bases: type) -> type:
     """LightningCLI looks `AdamW` up among all subclasses of Optimizer, and refuses it if there are two.
-    It does not look below a local class, so under this one the name stays torch's once ravine is imported."""
-
-    __qualname__ = "ravine.<locals>._NamedLikeTorchs"
+    It does not look below a local class, so under one the name stays torch's once ravine is imported."""
+    return type("NamedLikeTorchs", bases, {"__qualname__": "ravine.<locals>.NamedLikeTorchs"})
 
 
 def _try_out(rule: Callable[..., Optimizer]) -> None:

@@ -71,12 +71,14 @@ class Constructor:
                 )
             _, *stated = signature.bind(optimizer, *args, **given).arguments.items()
             arguments = {**usual, **self.fixed, **self._under_kohya(optimizer), **dict(stated)}
-            if rule._route and isinstance(arguments["params"], nn.Module):
-                arguments["params"] = rule._route(arguments["params"])
+            model = arguments["params"]
+            if rule._route and isinstance(model, nn.Module):
+                arguments["params"] = rule._route(model, arguments)
             if self.prepare:
                 arguments |= {name: _parsed(name, each, arguments[name]) for name, each in options.items()}
                 self.prepare(arguments)
             RuleOptimizer.__init__(optimizer, arguments)
+            optimizer._note_routing(model)
             if self.after_init:
                 self.after_init(optimizer)
 

@@ -1,7 +1,10 @@
 """One parameter's step, as a transform sees it."""
 
 import re
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
+
+from torch import Tensor
 
 from ravine._engine.trace import Options, Trace, Transform
 from ravine._expressions.expr import Expr, Value, as_float, lift, where
@@ -120,6 +123,30 @@ class Step:
         """Sets the length of states with `per="history"`, and gives their entries' indices."""
         return lift(as_float(self._trace.history(length)))
 
-    def apply(self, function: Transform, value: Expr) -> Expr:
-        """Calls `function(tensor, group)` with the whole value in bf16, for what needs torch."""
-        return self._trace.transform(function, value)
+    def apply(
+        self,
+        function: Callable[..., Tensor],
+        value: Expr,
+        matrices: str | None = None,
+        state: Callable[[int, int], Mapping[str, tuple[tuple[int, int], RoleName]]] | None = None,
+    ) -> Expr:
+        """Runs torch code on whole matrices: `function(batch, group)` returns a tensor of the batch's shape.
+
+        The batch is a stack of equally shaped matrices in bf16. Ranks share this work out.
+
+        Args:
+            matrices: Which matrices the parameter holds, such as "stack" or "rows 3". By default it is one.
+            state: `state(rows, columns)` gives the shape and the role of each state that the code keeps for a
+                matrix. The batch is then in fp32, and `function` takes a `rules.MatrixState` too. Every rank
+                keeps all this state and does all the work.
+        """
+
+        def declared(rows: int, columns: int) -> dict[str, tuple[tuple[int, int], Role]]:
+            own = state(rows, columns) if state else {}
+            return {
+                name: (shape, _ROLES[one_of(*_ROLES)("role", role)]) for name, (shape, role) in own.items()
+            }
+
+        if value.space is not SPACES["element"]:
+            raise ValueError(f"x.apply needs a value for each element, not for each {describe(value.space)}.")
+        return self._trace.transform(Transform(function, matrices, declared if state else None), value)

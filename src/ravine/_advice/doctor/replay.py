@@ -122,6 +122,7 @@ class Replayer:
             if probe.param.grad is not None
             and not probe.param.grad.is_sparse
             and not probe.param.is_complex()
+            and not _keeps_matrix_state(optimizer, probe.param)
             and "step" in optimizer.state.get(probe.param, ())
         ]
         # Matrices come first: they hold most weights, and only they have narrow state.
@@ -133,6 +134,13 @@ class Replayer:
                 self._done += skipped + 1
                 return Replay(optimizer, probe, rows)
         return None
+
+
+def _keeps_matrix_state(optimizer: RuleOptimizer, param: Tensor) -> bool:
+    """A basis that is found in fp64 may be another, and no less right."""
+    return optimizer._layout(
+        param, optimizer.param_groups[optimizer._place(param)[0]]
+    ).program.has_matrix_state
 
 
 def _rows_to_replay(optimizer: RuleOptimizer, probe: Probe) -> int | None:

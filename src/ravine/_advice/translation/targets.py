@@ -123,6 +123,12 @@ def _muon(source: Source, lr: float, origin: str) -> Proposal:
     return Proposal(settings, lr)
 
 
+def with_projection(source: Source, lr: float, origin: str) -> Proposal:
+    scale = Setting(1.0, "so that the projected matrices take AdamW's lr too; raise it at a low rank")
+    eps = Setting(_adam_eps(source), "Adam's; this rule's usual 1e-6 would damp small gradients")
+    return Proposal(_adamw(source, lr, origin).settings | {"eps": eps, "scale": scale}, lr)
+
+
 TARGETS: Mapping[str, Callable[[Source, float, str], Proposal]] = {
     "adam": _adamw,
     "lion": _lion,

@@ -12,12 +12,23 @@ from ravine import _rules as rules
 from ravine._advice.kinds import decays_by_schedule
 from ravine._advice.translation.measure import SETTLED_STEPS, measure, trainable
 from ravine._advice.translation.source import NO_MATRIX, Source, adamw_lr, decay_per_step, family_of
-from ravine._advice.translation.targets import TARGETS, Proposal, Setting, rounded
-from ravine._config.names import NATIVE, find_recipe
+from ravine._advice.translation.targets import TARGETS, Proposal, Setting, rounded, with_projection
+from ravine._config.names import NATIVE, OWN, find_recipe
 from ravine._config.recipes import Dialect, Recipe, rule_defaults
 from ravine._optimizer.options import POSITIVE
 
-_TARGET_RULES = (rules.AdamW, rules.Lion, rules.Lamb, rules.Adafactor, rules.Prodigy, rules.Muon)
+_TARGET_NAMES = [
+    "adamw",
+    "lion",
+    "lamb",
+    "adafactor",
+    "prodigy",
+    "muon",
+    "normuon",
+    "soap",
+    "galore",
+    "apollo",
+]
 # When the rule stays the same, every option is kept but these, which are set anew or belong to the name.
 _NOT_KEPT = (
     *("lr", "weight_decay", "decay_scaling", "decoupled_weight_decay", "max_grad_norm", "variant"),
@@ -60,7 +71,8 @@ def translate(optimizer: Optimizer, to: str, *, batch_ratio: float = 1.0) -> Tra
 
     Args:
         optimizer: Of ravine, torch or another package. Under a scheduler, its peak lr is translated.
-        to: A name for `create` of AdamW, Lion, LAMB, Adafactor, Prodigy or Muon.
+        to: A name for `create` of AdamW, Lion, LAMB, Adafactor, Prodigy, Muon, NorMuon, SOAP, GaLore or
+            APOLLO.
         batch_ratio: The new batch size over the old. The step size grows with its square root.
     """
     target = find_target(to)
@@ -79,9 +91,9 @@ def translate(optimizer: Optimizer, to: str, *, batch_ratio: float = 1.0) -> Tra
         notes.append(f"The optimizer has run under {SETTLED_STEPS} steps, so its update size is an estimate.")
     if any(each != options[0] for each in options):
         notes.append("The groups differ and these are the largest one's options: pass .groups to create.")
-        if target.rule is rules.Muon:
-            notes[-1] += (
-                " Muon cannot tell embeddings and the output layer in them: give those use_muon=False."
+        if target.rule._route:
+            notes[-1] += " It cannot tell embeddings and the output layer in them: give those " + (
+                "use_muon=False." if target.rule._kind == "muon" else "use_adamw=True."
             )
     if any(each["lr"] != options[0]["lr"] for each in options):
         warnings.warn(notes[-1], stacklevel=2)
@@ -91,8 +103,8 @@ def translate(optimizer: Optimizer, to: str, *, batch_ratio: float = 1.0) -> Tra
 
 def find_target(name: str, table: Dialect = NATIVE) -> Recipe:
     recipe = find_recipe(name, table)
-    if recipe.rule not in (*_TARGET_RULES, rules.AdaLRLion, rules.ClipLion):
-        choices = ", ".join(rule.__name__.lower() for rule in _TARGET_RULES)
+    if recipe.rule not in (*(OWN[each].rule for each in _TARGET_NAMES), rules.AdaLRLion, rules.ClipLion):
+        choices = ", ".join(_TARGET_NAMES)
         raise ValueError(f"Cannot translate to {name!r}. Choose from: {choices}, or a form such as lion8bit.")
     return recipe
 
@@ -118,7 +130,8 @@ class Translator:
         lr, origin = adamw_lr(source)
         if source.family != "adam":
             origin = f"AdamW's lr {lr:.3g} (from {origin})"
-        return cls(source, target, TARGETS[family](source, lr * scale, origin + scaling), scale)
+        propose = with_projection if "rank" in target.rule._options else TARGETS[family]
+        return cls(source, target, propose(source, lr * scale, origin + scaling), scale)
 
     def settings(self) -> dict[str, Setting]:
         lr, *others = self.result.settings.items()

@@ -13,17 +13,36 @@ from ravine._config.tools.base import TrainingConfig, words
 from ravine._config.tools.transformers import Transformers, undecayed
 from ravine._optimizer.options import NON_NEGATIVE
 
+_8BIT = ("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit")
+# By the end of the key: the option, and LLaMA-Factory's default.
+_PROJECTION: dict[str, tuple[str, Any]] = {
+    "target": ("target_modules", "all"),
+    "rank": ("rank", 16),
+    "update_interval": ("update_proj_gap", 200),
+    "proj_type": ("proj_type", "std"),
+}
+_LOW_RANK: dict[str, dict[str, tuple[str, Any]]] = {
+    "galore": {"scale": ("scale", 2.0)},
+    "apollo": {
+        "scale": ("scale", 32.0),
+        "proj": ("proj", "random"),
+        "scale_type": ("scale_type", "channel"),
+        "scale_front": ("scale_front", False),
+    },
+}
+
 
 class LlamaFactory(Transformers):
     name = "llama-factory"
     name_flags: ClassVar = {**Transformers.name_flags, "use_muon": "muon"}
     lacking_keys: ClassVar = {
-        "use_galore": "GaLore",
-        "use_apollo": "APOLLO",
+        **dict.fromkeys(["galore_layerwise", "apollo_layerwise"], "a step in the backward pass"),
         "use_badam": "BAdam",
         "use_adam_mini": "Adam-mini",
     }
-    needs_one_of = words("stage finetuning_type cutoff_len plot_loss use_muon").union(lacking_keys)
+    needs_one_of = words("stage finetuning_type cutoff_len plot_loss use_muon use_galore use_apollo").union(
+        lacking_keys
+    )
     hints = Transformers.hints | needs_one_of
     lora_keys = words("lora_rank lora_target")
 
@@ -31,6 +50,22 @@ class LlamaFactory(Transformers):
         if view.flag("use_muon"):
             betas = {"beta1": view.get("adam_beta1") or 0.9, "beta2": view.get("adam_beta2") or 0.999}
             overrides |= {"adjust_lr_fn": "match_rms_adamw", **betas}
+        for rule, defaults in _LOW_RANK.items():
+            if view.flag(f"use_{rule}"):
+                # It builds the rule in the place of `optim`, from which it takes only the precision.
+                if name not in (self.default_name, "adamw_torch", *_8BIT * (rule == "galore")) or view.flag(
+                    "use_muon"
+                ):
+                    raise ValueError(f"ravine has use_{rule} only with optim: adamw_torch, not {name!r}.")
+                stated = {
+                    option: view.first(f"{rule}_{key}", default=default)
+                    for key, (option, default) in (_PROJECTION | defaults).items()
+                }
+                return super().choose(
+                    view,
+                    rule + "8bit" * (name in _8BIT),
+                    **{"eps": view.get("adam_epsilon") or 1e-8} | stated | overrides,
+                )
         return super().choose(view, name, **overrides)
 
     def read(self, view: View) -> TrainingConfig:

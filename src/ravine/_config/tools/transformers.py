@@ -49,14 +49,16 @@ NAMES = Dialect(
             variance_dtype=_DTYPE,
             compensation_buffer_dtype=implementation_detail,
         ),
+        "galore_adamw": OWN["galore"],
+        "galore_adamw_8bit": OWN["galore"].using(state_format="8bit", eps=1e-8),
+        "apollo_adamw": OWN["apollo"].using(eps=1e-8),
         "schedule_free_adamw": OWN["schedule_free_adamw"],
     },
     lacking={
         "grokadamw": "adamw_torch",
         **dict.fromkeys(["schedule_free_radam", "schedule_free_sgd"], "schedule_free_adamw"),
-        **dict.fromkeys(["galore_adamw", "galore_adamw_layerwise"], "adamw_8bit"),
-        **dict.fromkeys(["apollo_adamw", "apollo_adamw_layerwise"], "adamw_8bit"),
-        "galore_adamw_8bit_layerwise": "adamw_8bit",
+        # These step in the backward pass, which a config cannot ask of ravine.
+        **{f"{name}_layerwise": name for name in ("galore_adamw", "galore_adamw_8bit", "apollo_adamw")},
         **dict.fromkeys(["galore_adafactor", "galore_adafactor_layerwise", "adalomo"], "adafactor"),
         "lomo": "sgd",
     },
@@ -106,6 +108,7 @@ class Transformers(FlatTool):
         "adam_epsilon": ADAM_EPSILON,
         "weight_decay": WEIGHT_DECAY,
         "adam_weight_decay": WEIGHT_DECAY,
+        "optim_target_modules": OptionKey("target_modules", "target_modules"),
     }
     schedule_keys: ClassVar = {"warmup_steps": OptionKey("warmup_steps", "warmup_steps", _whole_steps)}
     marks = words(
