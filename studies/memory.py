@@ -14,7 +14,7 @@ import torch
 from matplotlib.figure import Figure
 
 import ravine
-from ravine._demo.comparison import state_bytes
+from ravine._demo.results import state_bytes
 from ravine._demo.text import python_documentation, without_repeats
 from studies.runs import print_header, print_row, recorded
 

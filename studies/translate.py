@@ -2,8 +2,8 @@
 
     python -m studies.translate
 
-translate's constants were chosen on the transformer, convolutional and LoRA tasks, with seed 0. On the
-recurrent task only AdamW's lr was tuned.
+translate's constants were chosen on the transformer, convolutional and LoRA tasks, with seed 0. Lion's
+`caution` was chosen on the recurrent task.
 """
 
 from statistics import fmean
@@ -22,9 +22,8 @@ def usual_lion(adamw):
     return {"lr": group["initial_lr"] / 3, "weight_decay": group["weight_decay"] * 3}
 
 
-def slower_lion(adamw):
-    options = ravine.translate(adamw, "lion")
-    return options | {"lr": options["lr"] / 4, "weight_decay": options["weight_decay"] * 4}
+def incautious_lion(adamw):
+    return ravine.translate(adamw, "lion") | {"caution": False}
 
 
 def unbounded_lamb(adamw):
@@ -38,10 +37,11 @@ ROWS = {
     "Adafactor": ("adafactor", BRIEF_RUN, None),
     "Prodigy": ("prodigy", BRIEF_RUN, None),
     "Muon": ("muon", BRIEF_RUN, None),
+    **{name: (name.lower(), BRIEF_RUN, None) for name in ("NorMuon", "SOAP", "GaLore", "APOLLO")},
     "Lion, translated after 1 step": ("lion", 1, None),
     "LAMB, translated after 1 step": ("lamb", 1, None),
     "Lion by the usual advice: lr / 3": ("lion", 1, usual_lion),
-    "Lion, at a quarter of the translated lr": ("lion", BRIEF_RUN, slower_lion),
+    "Lion, translated but without `caution`": ("lion", BRIEF_RUN, incautious_lion),
     "LAMB without bounds on the trust ratio": ("lamb", BRIEF_RUN, unbounded_lamb),
 }
 

@@ -1,6 +1,7 @@
 """Every private name of torch's that ravine uses. When a new version of torch moves one, look here."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from operator import attrgetter
 from typing import Any
 
@@ -79,3 +80,8 @@ def averages_every_step(ddp: Any) -> bool:
     """Not after `no_sync`, within `join`, or with a hook for local SGD."""
     is_local = any("local" in getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks)
     return bool(ddp.require_forward_param_sync and not ddp._join_config.enable and not is_local)
+
+
+def peak_of_allocations(profile: Any) -> int:
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))

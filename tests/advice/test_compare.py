@@ -253,3 +253,18 @@ def test_any_optimizer_by_class_function_or_path():
 def test_a_wrong_path_or_option_is_refused_before_any_run(spec, message):
     with pytest.raises(ValueError, match=message):
         ravine.compare([spec], regression())
+
+
+def test_to_loss_finds_the_shortest_full_run_that_is_as_good_as_adamws(tmp_path):
+    task = regression()
+    comparison = ravine.compare(["sgd", "sgd:momentum=0,dampening=0,weight_decay=50"], task, to_loss=True)
+    baseline, quick, hopeless = comparison.results
+    assert baseline.reached.steps == task.steps
+    losses = {steps: loss for steps, (_, loss) in quick.reached.by_length.items()}
+    assert quick.reached.steps == min(
+        (steps for steps in losses if losses[steps] <= baseline.validation_loss), default=None
+    )
+    assert (hopeless.reached.steps, max(hopeless.reached.by_length)) == (None, task.steps)
+    assert baseline.reached.peak_bytes > baseline.state_bytes + 4 * comparison.trainable_weights
+    assert "not reached" in str(comparison)
+    comparison.save_plot(tmp_path / "race.png")

@@ -11,7 +11,7 @@ from ravine._bench.cases import all_cases
 from ravine._bench.peers import BASELINE, peer_named
 from ravine._bench.shapes import SHAPES, iterate, largest_model, workload
 from ravine._bench.timing import Stream, interleaved
-from ravine._demo.comparison import state_bytes
+from ravine._demo.results import state_bytes
 
 _STREAMED_ELEMENTS = 1 << 27
 

@@ -45,6 +45,10 @@ def compare(
     output: Annotated[
         Path, typer.Option("--output", "-o", dir_okay=False, help="Where the picture goes.")
     ] = Path("ravine-compare.png"),
+    to_loss: Annotated[
+        bool,
+        typer.Option("--to-loss", help="Find the steps, seconds and memory to reach tuned AdamW's loss."),
+    ] = False,
 ) -> None:
     """Train a small GPT, or your own model, once with each optimizer."""
     with user_errors(), _tracebacks_of_the_task():
@@ -60,6 +64,7 @@ def compare(
             _load_task(task) if task else text_task(content, steps=comparison.DEMO_STEPS),
             steps=steps,
             sweep=sweep,
+            to_loss=to_loss,
             seed=seed,
             max_grad_norm=max_grad_norm,
             weight_dtype=torch.bfloat16 if bf16 else None,

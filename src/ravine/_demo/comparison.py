@@ -2,16 +2,16 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim import Optimizer
 
-from ravine._demo.entries import Entry, EntrySpec, read_entries
-from ravine._demo.results import Result, Results
+from ravine._demo import to_loss as race
+from ravine._demo.entries import BASELINE, Entry, EntrySpec, read_entries
+from ravine._demo.results import Result, Results, state_bytes
 from ravine._demo.sweep import best_lr, has_diverged, sweep_lr
 from ravine._demo.task import Task
 from ravine._demo.text import text_task
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 DEMO_STEPS = 300
 SWEEP_SHORTENING = 3
 CURVE_POINTS = 10
+TO_LOSS_NAMES = ("lion", "muon", "normuon", "soap", "kl_soap")
 
 
 class Comparison(Results):
@@ -51,6 +52,7 @@ def compare(
     max_grad_norm: float | None = 1.0,
     weight_dtype: torch.dtype | None = None,
     progress: bool = True,
+    to_loss: bool = False,
 ) -> Comparison:
     """Trains `task` with each optimizer and with `torch.optim.AdamW`, from the same weights and batches.
 
@@ -68,6 +70,8 @@ def compare(
         max_grad_norm: The training loop clips gradients to this norm. 0 or None turns that off.
         weight_dtype: The type in which the optimizers get weights and gradients, such as `torch.bfloat16`.
         progress: Shows a progress bar on a terminal.
+        to_loss: Finds the steps, seconds and memory that each needs to reach the final loss of a tuned AdamW.
+            Each gets an lr sweep, and then full runs of several lengths with 3 seeds.
     """
     from ravine._demo.table import progress_bar
 
@@ -75,9 +79,9 @@ def compare(
     if not isinstance(task, Task):
         raise TypeError(f"task must be a ravine.Task, not {type(task).__name__}.")
     if steps is None:
-        steps = math.ceil(task.steps / SWEEP_SHORTENING) if sweep else task.steps
+        steps = math.ceil(task.steps / SWEEP_SHORTENING) if sweep and not to_loss else task.steps
     task = replace(task, steps=steps)
-    entries = read_entries(optimizers)
+    entries = read_entries(TO_LOSS_NAMES if to_loss and optimizers is None else optimizers)
     trainer = _Trainer(
         task=task,
         seed=whole(0)("seed", Range(0, 2**32)("seed", seed)),
@@ -85,9 +89,11 @@ def compare(
         weight_dtype=weight_dtype,
         bar=progress_bar(visible=progress),
     )
-    entries, trainable_weights = _try_building(task, entries, sweep)
+    entries, trainable_weights = _try_building(task, entries, sweep or to_loss)
     with trainer.bar:
-        results = [trainer.sweep(entry) if sweep else trainer.run(entry) for entry in entries]
+        results = (
+            trainer.race(entries) if to_loss else list(map(trainer.sweep if sweep else trainer.run, entries))
+        )
     return Comparison(results, task.steps, trainable_weights)
 
 
@@ -124,26 +130,66 @@ class _Trainer:
     weight_dtype: torch.dtype | None
     bar: "Progress"
 
-    def run(self, entry: Entry, note: str = "") -> Result:
-        row = self.bar.add_task(entry.label + note, total=self.task.steps, loss=math.nan)
-
-        def after_step(run: Run) -> bool:
-            self.bar.update(row, completed=run.step, loss=run.losses[-1])
-            return has_diverged(run.losses)
-
-        run = train(
+    def _train(self, entry: Entry, after_step: Callable[[Run], bool], evaluations: int = 1) -> Run:
+        return train(
             self.task,
             entry.build,
             seed=self.seed,
             clip=self.clip,
             decay=not entry.is_schedule_free,
             weight_dtype=self.weight_dtype,
-            evaluations=CURVE_POINTS,
+            evaluations=evaluations,
             after_step=after_step,
         )
+
+    def _watched(self, entry: Entry, note: str, evaluations: int = 1) -> Run:
+        row = self.bar.add_task(entry.label + note, total=self.task.steps, loss=math.nan)
+
+        def after_step(run: Run) -> bool:
+            self.bar.update(row, completed=run.step, loss=run.losses[-1])
+            return has_diverged(run.losses)
+
+        return self._train(entry, after_step, evaluations)
+
+    def run(self, entry: Entry, note: str = "") -> Result:
+        run = self._watched(entry, note, CURVE_POINTS)
         loss = math.inf if has_diverged(run.losses) else run.final_loss
         size = state_bytes(run.optimizer)
         return Result(entry.label, entry.options, loss, run.validation, size, median(run.step_seconds))
+
+    def _for(self, steps: int, more_seed: int = 0) -> "_Trainer":
+        return replace(self, task=replace(self.task, steps=steps), seed=self.seed + more_seed)
+
+    def race(self, entries: list[Entry]) -> list[Result]:
+        baseline = next(entry for entry in entries if entry.name == BASELINE)
+        first = self._reach(baseline, None)
+        if first.validation_loss == math.inf:
+            raise ValueError(
+                "AdamW diverged at every lr, so there is no loss to reach. Give torch:lr= a lower one."
+            )
+        return [
+            first,
+            *(self._reach(entry, first.validation_loss) for entry in entries if entry is not baseline),
+        ]
+
+    def _reach(self, entry: Entry, target: float | None) -> Result:
+        swept = self._for(math.ceil(self.task.steps * (1 if target is None else race.FIRST_SHARE))).sweep(
+            entry
+        )
+        tuned = entry.with_lr(swept.options["lr"])
+
+        def runs_of(steps: int) -> list[Run]:
+            runs = []
+            for seed in range(race.SEEDS):
+                runs.append(self._for(steps, seed)._watched(tuned, f", {steps} steps"))
+                self.bar.remove_task(self.bar.task_ids[-1])
+            return runs
+
+        peak = race.peak_bytes(lambda after_step: self._for(race.MEMORY_STEPS)._train(tuned, after_step))
+        reached = race.shortest(runs_of, self.task.steps, target, peak)
+        return replace(
+            swept, validation_loss=reached.by_length[reached.steps or self.task.steps][1], reached=reached
+        )
 
     def sweep(self, entry: Entry) -> Result:
         results: dict[float, Result] = {}
@@ -158,8 +204,3 @@ class _Trainer:
         label = f"{entry.label} at lr {best.options['lr']:g}"
         self.bar.add_task(label, total=1, completed=1, loss=best.validation_loss)
         return replace(best, trials=trials)
-
-
-def state_bytes(optimizer: Optimizer) -> int:
-    values = (value for state in optimizer.state.values() for value in state.values())
-    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))

@@ -19,7 +19,12 @@ def draw(comparison: Results) -> Figure:
     swept = any(result.trials for result in comparison.results)
     for index, result in enumerate(comparison.results):
         _draw_result(axes, result, index)
-    if swept:
+    if comparison.results[0].reached:
+        axes.axhline(comparison.results[0].validation_loss, color="0.6", linestyle="--", linewidth=1)
+        axes.set(
+            xlabel="Seconds of training (each point is a full run, as the mean of 3 seeds)", xlim=(0, None)
+        )
+    elif swept:
         axes.set(xscale="log", xlabel="Learning rate (\N{BLACK STAR} best, \N{MULTIPLICATION SIGN} diverged)")
     else:
         axes.set(xlabel="Step", xlim=(0, None))
@@ -27,7 +32,11 @@ def draw(comparison: Results) -> Figure:
     axes.set_title(f"{comparison.trainable_weights:,} weights, {comparison.steps} steps a run", loc="left")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    for text in figure.legend(loc="outside right upper", frameon=False, title="Final loss").get_texts():
+    for text in figure.legend(
+        loc="outside right upper",
+        frameon=False,
+        title=None if comparison.results[0].reached else "Final loss",
+    ).get_texts():
         text.set_parse_math(False)
     return figure
 
@@ -36,8 +45,12 @@ def _draw_result(axes: Axes, result: Result, index: int) -> None:
     diverged = result.validation_loss == math.inf
     # The huge losses of a diverged run would flatten every other curve.
     points = dict(result.trials.items() if result.trials else () if diverged else result.curve.items())
+    if result.reached:
+        points = dict(result.reached.by_length.values())
     finite = {x: loss for x, loss in points.items() if math.isfinite(loss)}
     outcome = "diverged" if diverged else f"{result.validation_loss:#.4g}"
+    if result.reached:
+        outcome = f"{result.reached.steps} steps" if result.reached.steps else "not reached"
     # The baseline is a broad band, so that it shows behind a curve that matches it.
     baseline = result.label == BASELINE
     colour = "0.75" if baseline else f"C{(index - 1) % _COLOURS}"
@@ -49,9 +62,9 @@ def _draw_result(axes: Axes, result: Result, index: int) -> None:
         linewidth=5 if baseline else 1.5,
         linestyle=_LINE_STYLES[max(index - 1, 0) // _COLOURS % len(_LINE_STYLES)],
         marker="o",
-        markersize=3,
+        markersize=9 if baseline and result.reached else 3,
     )
-    if result.trials:
+    if result.trials and not result.reached:
         lost = [lr for lr in points if lr not in finite]
         axes.plot(lost, [0.98] * len(lost), "x", color=colour, transform=axes.get_xaxis_transform())
         if not diverged:

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from ravine._demo.results import Result, Results
+from ravine._demo.results import Reached, Result, Results
 from ravine._demo.sweep import best_lr
 
 
@@ -33,20 +33,47 @@ def progress_bar(visible: bool) -> Progress:
 def as_renderable(comparison: Results) -> Group:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     table.add_column("Optimizer", overflow="fold")
-    for heading in ("lr", "Validation\nloss", "State\nMB", "Bytes a\nweight", "Step\nms"):
+    first = comparison.results[0].reached
+    sizes = (
+        ("Steps", "Seconds", "Share of\nthe time", "Peak\nMB")
+        if first
+        else ("State\nMB", "Bytes a\nweight", "Step\nms")
+    )
+    for heading in ("lr", "Validation\nloss", *sizes):
         table.add_column(heading, justify="right", no_wrap=True)
     for result in comparison.results:
         table.add_row(
             Text(result.label),
             _spell(result.options.get("lr", "")),
             _loss(result.validation_loss),
-            f"{result.state_bytes / 1e6:.2f}",
-            f"{result.state_bytes / comparison.trainable_weights:.2f}",
-            f"{result.step_seconds * 1e3:.2f}",
+            *(_race(result.reached, first) if result.reached and first else _sizes(result, comparison)),
         )
-    title = f"{comparison.trainable_weights:,} trainable weights, {comparison.steps} steps a run\n"
+    length = (
+        f"to AdamW's loss after {comparison.steps} steps; the mean of 3 seeds"
+        if first
+        else f"{comparison.steps} steps a run"
+    )
+    title = f"{comparison.trainable_weights:,} trainable weights, {length}\n"
     notes = [note for result in comparison.results for note in _notes(result)]
     return Group(Text(title, style="bold"), table, *([Text("\n" + "\n".join(notes))] if notes else []))
+
+
+def _sizes(result: Result, comparison: Results) -> list[str]:
+    size = result.state_bytes
+    return [
+        f"{each:.2f}" for each in (size / 1e6, size / comparison.trainable_weights, result.step_seconds * 1e3)
+    ]
+
+
+def _race(own: Reached, baseline: Reached) -> list[str]:
+    if own.seconds is None or not baseline.seconds:
+        return ["not reached", "", "", f"{own.peak_bytes / 1e6:.1f}"]
+    return [
+        str(own.steps),
+        f"{own.seconds:.1f}",
+        f"{own.seconds / baseline.seconds:.2f}",
+        f"{own.peak_bytes / 1e6:.1f}",
+    ]
 
 
 def as_text(comparison: Results) -> str:

@@ -26,6 +26,7 @@ class Run:
     losses: list[float] = field(default_factory=list)
     validation: dict[int, float] = field(default_factory=dict)
     step_seconds: list[float] = field(default_factory=list)
+    seconds: float = 0.0  # of all training, without validation
 
     @property
     def step(self) -> int:
@@ -68,6 +69,7 @@ def train(
         _set_mode(run.optimizer, "train")
         batches, device = _cycle(task.train_batches), next(model.parameters()).device
         while run.step < task.steps:
+            begun = clock(device)
             run.losses.append(_backward(task, model, worker, next(batches)))
             if before_step is not None:
                 before_step(run)
@@ -75,7 +77,8 @@ def train(
                 nn.utils.clip_grad_norm_(model.parameters(), clip)
             started = clock(device)
             run.optimizer.step()
-            run.step_seconds.append(clock(device) - started)
+            run.step_seconds.append((ended := clock(device)) - started)
+            run.seconds += ended - begun
             stop = after_step is not None and after_step(run) is True
             if stop or run.step in checkpoints:
                 run.validation[run.step] = _validate(task, run, worker)

@@ -56,6 +56,9 @@ def _lion(source: Source, lr: float, origin: str) -> Proposal:
             (round(beta**2, 4), beta),
             f"momentum as short as AdamW's {beta:g}; with Lion's usual 0.99, old gradients steer for long",
         ),
+        "caution": Setting(
+            True, "a weight waits while its momentum opposes the gradient; full steps on would overshoot"
+        ),
         "max_grad_norm": Setting(
             rounded(clip), f"a tenth of {basis}, so that no large gradient outweighs those after it"
         ),

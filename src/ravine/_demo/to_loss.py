@@ -1,0 +1,52 @@
+"""Finds the shortest run with which an optimizer reaches a loss. Each length gets a full schedule
+of its own."""
+
+import math
+from collections.abc import Callable
+from statistics import fmean
+
+import torch
+
+from ravine import _torch
+from ravine._demo.results import Reached, state_bytes
+from ravine._demo.training import Run
+
+SEEDS = 3
+# Of the baseline's steps.
+SHARES, FIRST_SHARE = (0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.75, 0.9, 1.0), 0.5
+# With one refresh of SOAP's bases.
+MEMORY_STEPS = 12
+
+
+def shortest(
+    runs_of: Callable[[int], list[Run]], steps: int, target: float | None, peak_bytes: int
+) -> Reached:
+    """Without a target it is the baseline, which takes all the steps."""
+    by_length: dict[int, tuple[float, float]] = {}
+    lengths = sorted({math.ceil(share * steps) for share in SHARES}) if target is not None else [steps]
+    index = lengths.index(math.ceil(FIRST_SHARE * steps)) if target is not None else 0
+    while 0 <= index < len(lengths) and lengths[index] not in by_length:
+        runs = runs_of(lengths[index])
+        by_length[lengths[index]] = fmean(run.seconds for run in runs), fmean(run.final_loss for run in runs)
+        index += -1 if target is None or by_length[lengths[index]][1] <= target else 1
+    best = min(
+        (length for length, (_, loss) in by_length.items() if target is None or loss <= target), default=None
+    )
+    return Reached(best, by_length[best][0] if best else None, peak_bytes, dict(sorted(by_length.items())))
+
+
+def peak_bytes(train: Callable[[Callable[[Run], bool]], Run]) -> int:
+    """Weights and state, and the most that gradients, activations and the step's temporaries take at once."""
+    profile = torch.profiler.profile(profile_memory=True, acc_events=True)
+
+    def after_step(run: Run) -> bool:
+        if run.step == 1:
+            run.model.zero_grad()
+            profile.start()
+        if run.step == MEMORY_STEPS:
+            profile.stop()
+        return run.step == MEMORY_STEPS
+
+    run = train(after_step)
+    held = sum(param.nbytes for param in run.model.parameters()) + state_bytes(run.optimizer)
+    return held + _torch.peak_of_allocations(profile)
