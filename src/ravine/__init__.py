@@ -7,6 +7,8 @@ from ravine._config.factory import create
 from ravine._config.tools import names
 from ravine._demo.comparison import compare
 from ravine._demo.task import Task
+from ravine._fusion.by_path import Fused
+from ravine._fusion.fused import fuse
 from ravine._integrations.ai_toolkit import get_optimizer
 from ravine._integrations.building import from_config
 from ravine._integrations.classes import attribute as __getattr__  # noqa: F401
@@ -16,11 +18,13 @@ from ravine._rules import *  # noqa: F403
 
 __all__ = [
     "Doctor",
+    "Fused",
     "Task",
     "compare",
     "create",
     "for_trainer",
     "from_config",
+    "fuse",
     "get_optimizer",
     "names",
     "patch_trainers",

@@ -1,19 +1,29 @@
 """Every private name of torch's that ravine uses. When a new version of torch moves one, look here."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from functools import partial
 from operator import attrgetter
 from typing import Any
+from weakref import proxy
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo as disable_dynamo
 from torch._subclasses.fake_tensor import is_fake
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-__all__ = ["disable_dynamo", "is_fake", "tree_leaves", "tree_map", "tree_map_only", "without_dispatch_modes"]
+__all__ = [
+    "DispatchMode",
+    "disable_dynamo",
+    "is_fake",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "without_dispatch_modes",
+]
 
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -21,6 +31,8 @@ foreach_norm, foreach_copy = torch._foreach_norm, torch._foreach_copy_
 flatten: Any = torch._utils._flatten_dense_tensors
 unflatten: Any = torch._utils._unflatten_dense_tensors
 negated_view, lazy_clone = torch._neg_view, torch._lazy_clone
+wrapper_tensor: Any = Tensor._make_wrapper_subclass
+schema_of = attrgetter("_schema")
 has_storage = torch._C._has_storage
 keep_gpu_busy: Any = torch.cuda._sleep
 address_of, local_part, placements = map(attrgetter, ("_cdata", "_local_tensor", "_spec.placements"))
@@ -82,6 +94,14 @@ def averages_every_step(ddp: Any) -> bool:
     return bool(ddp.require_forward_param_sync and not ddp._join_config.enable and not is_local)
 
 
-def peak_of_allocations(profile: Any) -> int:
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
+def is_hook_table(attribute: str) -> bool:
+    return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
+
+
+def rewrap_step(optimizer: Any) -> None:
+    """After a change of class: hooks go around the new `step`, and a scheduler's wrapper of the old
+    one goes."""
+    optimizer._patch_step_function()
+    if getattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched", False):
+        optimizer.step = partial(type(optimizer).step, proxy(optimizer))
+        optimizer.step._wrapped_by_lr_sched = True

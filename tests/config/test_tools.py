@@ -149,7 +149,7 @@ def test_trainers_dialect_reads_the_tools_that_are_built_on_it():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("{stage: sft, learning_rate: 1.0e-5, use_galore: true}", "use_galore asks for GaLore"),
+        ("{stage: sft, learning_rate: 1.0e-5, use_badam: true}", "use_badam asks for BAdam"),
         ("{stage: sft, learning_rate: 1, use_muon: true, loraplus_lr_ratio: 4}", "drops use_muon"),
         ("{base_model: x, optimizer: flash_lion, learning_rate: 1}", "The nearest is 'lion_8bit'"),
         ("{base_model: x, optimizer: adamw_torch}", "axolotl has no default"),

@@ -68,7 +68,8 @@ def test_empty_tensors_and_groups_do_not_disturb_their_neighbours(rule, backend)
     plain, padded = weights(shapes), weights(shapes)
     mixed = [p for param in padded for p in (*weights([(0,), (0, 5), (5, 0)]), param)]
     for own, groups in ((plain, plain), (padded, [{"params": []}, {"params": mixed}])):
-        optimizer = rule.build(groups, backend=backend)
+        # A random projection follows the parameter's place in the optimizer.
+        optimizer = rule.build(groups, backend=backend, **{"proj": "svd"} if rule is RULES["APOLLO"] else {})
         for step in range(3):
             for param in mixed:
                 param.grad = torch.zeros_like(param)

@@ -93,3 +93,11 @@ def all_cases() -> dict[str, Case]:
             shapes="hidden" if rule._route else None,
         )
     return cases
+
+
+def case_named(name: str) -> Case:
+    """The path of another package's class stands for its fused form, beside itself."""
+    if "." not in name:
+        return all_cases()[name]
+    moved = bytes_moved(on_a_matrix("fused", torch.float32, optimizer=name)[1])
+    return Case(partial(create, "fused", optimizer=name), moved, (name,))

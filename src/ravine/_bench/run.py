@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ravine._bench.cases import all_cases
+from ravine._bench.cases import case_named
 from ravine._bench.peers import BASELINE, peer_named
 from ravine._bench.shapes import SHAPES, iterate, largest_model, workload
 from ravine._bench.timing import Stream, interleaved
@@ -57,7 +57,7 @@ class Bench:
         )
 
     def row(self, name: str) -> Row:
-        case = all_cases()[name]
+        case = case_named(name)
         shapes = case.shapes or self._model
         # Hooks in the backward pass would step the baseline's parameters too.
         params, before_step = (
@@ -67,6 +67,7 @@ class Bench:
         )
         start = [param.detach().clone() for param in params]
         ours = case.build(params)
+        getattr(ours, "train", lambda: None)()
         labels = (label for label in case.peers if self._with_compiled or not peer_named(label).compiled)
         faults = {label: peer_named(label).fault(params[0]) for label in labels if self._with_peers}
         built = {label: peer_named(label).build(params) for label, fault in faults.items() if not fault}

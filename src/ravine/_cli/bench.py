@@ -30,7 +30,10 @@ def _device(name: str) -> torch.device:
 
 
 def bench(
-    cases: Annotated[list[str] | None, typer.Argument(help="Rows to time; all by default.")] = None,
+    cases: Annotated[
+        list[str] | None,
+        typer.Argument(help="Rows to time; all by default. A class's path times its fused form."),
+    ] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda, cuda:1, mps.")] = "cpu",
     model: Annotated[
         str | None,
@@ -47,7 +50,10 @@ def bench(
     """Time the step beside the installed peers, and against memory bandwidth."""
     target = _device(device)
     model = model or default_model(target)
-    for word, choices in ((model, tuple(MODELS)), *((case, tuple(all_cases())) for case in cases or ())):
+    for word, choices in (
+        (model, tuple(MODELS)),
+        *((case, tuple(all_cases())) for case in cases or () if "." not in case),
+    ):
         if word not in choices:
             raise typer.BadParameter(f"Unknown name {word!r}. {suggest(word, choices)}")
     console = Console(markup=False, highlight=False)

@@ -25,7 +25,7 @@ def _table(*headings: str) -> Table:
 
 
 def _listed(arrays: Iterable[Stored]) -> str:
-    names = (re.sub("_(codes|scales)$", "", array.name).replace("scratch ", "#") for array in arrays)
+    names = (re.sub("'?(_codes|_scales)?$", "", array.name).replace("scratch ", "#") for array in arrays)
     return ", ".join(sorted(set(names)))
 
 
@@ -35,7 +35,7 @@ def _states(layout: Layout) -> Table:
         first, *scales = arrays = stored_as.arrays(name)
         form = f"{first.dtype} codes, a scale for each {scales[0].span}" if scales else first.dtype
         table.add_row(
-            name,
+            name.rstrip("'"),
             role.name.lower() if role else "statistic",
             " x ".join(map(str, layout.of(name).shape))
             if name in layout.matrix_states
@@ -59,7 +59,10 @@ def _stages(layout: Layout) -> Table:
 
 def explain(
     name: Annotated[str, typer.Argument(help="An optimizer's name, such as lamb8bit.")],
-    options: Annotated[list[str] | None, typer.Argument(help="Its options, such as amsgrad=true.")] = None,
+    options: Annotated[
+        list[str] | None,
+        typer.Argument(help="Its options, such as amsgrad=true, or for `fused`, optimizer=its.Path."),
+    ] = None,
     dtype: Annotated[str, typer.Option(help="Of weights and gradients: bf16, fp16 or fp32.")] = "fp32",
     dialect: Annotated[str | None, typer.Option(help="The tool whose meaning of the name to use.")] = None,
 ) -> None:
@@ -71,7 +74,8 @@ def explain(
         )
     console = Console(markup=False, highlight=False)
     console.print(
-        f"{optimizer._name}, for a {dtype} matrix of {layout.shape[0]} x {layout.shape[1]}", style="bold"
+        f"{type(optimizer).__name__}, for a {dtype} matrix of {layout.shape[0]} x {layout.shape[1]}",
+        style="bold",
     )
     console.print("", _states(layout), "", _stages(layout), "")
     console.print(

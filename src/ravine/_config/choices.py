@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ravine._config.names import NATIVE, find_recipe
-from ravine._config.recipes import Dialect, Recipe, parse_options, rule_defaults
+from ravine._config.recipes import FUSED, Dialect, Recipe, parse_options, rule_defaults
 from ravine._config.tree import same
 from ravine._optimizer.options import parse_flag, suggest
 from ravine._optimizer.registry import fold
@@ -64,7 +64,12 @@ def own_options(
     sources: dict[str, str] = {}
     for key, value in given.items():
         translate = recipe.translations.get(key)
-        if translate is None and key not in rule_defaults(recipe.rule) and key not in extra:
+        if (
+            translate is None
+            and key not in rule_defaults(recipe.rule)
+            and key not in extra
+            and recipe.rule is not FUSED.rule
+        ):
             raise _unknown_option(str(key), name, recipe)
         for option, setting in (translate(key, value) if translate else {key: value}).items():
             if option in options and not same(options[option], setting):

@@ -56,7 +56,8 @@ def build(choice: Choice, params: Parameters, groups: list[Group] | None = None)
     rule = choice.recipe.rule
     optimizer = instantiate(rule, route(rule, params, groups, choice.options), choice.options)
     if isinstance(params, nn.Module):
-        optimizer._note_routing(params, groups)
+        if rule._route:
+            optimizer._note_routing(params, groups)
         own = set(params_of(optimizer))
         on_purpose = (
             name for name, each in params.named_parameters() if each.requires_grad and each not in own

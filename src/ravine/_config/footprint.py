@@ -11,6 +11,9 @@ import torch
 from torch import nn
 
 from ravine._config.factory import create
+from ravine._config.names import find_recipe
+from ravine._config.recipes import FUSED
+from ravine._config.tools import names_of
 from ravine._engine.layout import Layout, torch_dtype
 from ravine._engine.program import Stage
 from ravine._expressions.expr import Space, Stored
@@ -18,6 +21,7 @@ from ravine._optimizer.base import RuleOptimizer
 
 # Large matrices hold nearly all the weights of a model whose memory matters.
 _MATRIX = (4096, 4096)
+_FUSED_MATRIX, _FUSED_STEPS = (256, 512), 7
 _FORMAT_BITS = {"8bit": 8, "4bit": 4}
 
 
@@ -30,9 +34,20 @@ class Footprint:
 
 
 def on_a_matrix(name: str, dtype: torch.dtype, **options: Any) -> tuple[RuleOptimizer, Layout]:
-    weight = torch.empty(_MATRIX, dtype=dtype, device="meta")
+    is_fused = find_recipe(name, names_of(options.get("dialect"))).rule is FUSED.rule
+    weight = (
+        torch.zeros(_FUSED_MATRIX, dtype=dtype, requires_grad=True)
+        if is_fused
+        else torch.empty(_MATRIX, dtype=dtype, device="meta")
+    )
     with warnings.catch_warnings(action="ignore"):
-        optimizer = create(name, [weight], **options)
+        optimizer: Any = create(name, [weight], **options)
+    if is_fused:  # Its kernels are known only once it has stepped.
+        getattr(optimizer, "train", lambda: None)()
+        for _ in range(_FUSED_STEPS):
+            weight.grad = torch.ones_like(weight)
+            optimizer.step()
+        return optimizer, optimizer._fusion.planner.plan.members[0].layout
     return optimizer, optimizer._layout(weight, optimizer.param_groups[0])
 
 

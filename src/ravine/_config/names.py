@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ravine import _rules  # noqa: F401
-from ravine._config.recipes import Dialect, Recipe, implementation_detail, rule_defaults, switch
+from ravine._config.recipes import FUSED, Dialect, Recipe, implementation_detail, rule_defaults, switch
 from ravine._optimizer.registry import NAMED, fold, load_installed
 
 _T = TypeVar("_T")
@@ -43,6 +43,9 @@ class _Registered(Mapping[str, Recipe]):
 
 OWN = _Registered()
 NATIVE = Dialect(OWN, lacking={"adabelief": "adamw", "asgd": "sgd", "lars": "lamb", "sparseadam": "adam"})
+
+
+_FUSING = Dialect({"fused": FUSED})
 
 
 class UnknownNameError(ValueError):
@@ -135,7 +138,8 @@ def find_recipe(name: str, table: Dialect = NATIVE) -> Recipe:
     folded = fold(name).removeprefix("ravine")
     first, second = (NATIVE, table) if is_ravines(name) else (table, NATIVE)
     by_part = (table.recipes[each] for part, each in table.patterns.items() if re.fullmatch(part, folded))
-    recipe = _search(name, folded, first) or _search(name, folded, second) or next(by_part, None)
+    found = (_search(name, folded, each) for each in (first, second, _FUSING))
+    recipe = next(filter(None, found), None) or next(by_part, None)
     if recipe is None:
         raise _unknown_name(name, table)
     shared = {key: value for key, value in table.options.items() if key in rule_defaults(recipe.rule)}

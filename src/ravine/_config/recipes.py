@@ -4,8 +4,9 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
+from ravine._fusion.by_path import Fused
 from ravine._optimizer.base import RuleOptimizer
 from ravine._optimizer.options import parse_flag
 from ravine._optimizer.settings import parsed
@@ -53,6 +54,10 @@ class Dialect:
     separate_betas: bool = False
 
 
+# It stands in the place of a rule, though it takes any option and imports the class that it builds.
+FUSED = Recipe(cast(type[RuleOptimizer], Fused))
+
+
 def rule_defaults(rule: type[RuleOptimizer]) -> Mapping[str, Any]:
     """Every option of a rule, with its default."""
     _, *options = inspect.signature(rule).parameters.values()
@@ -66,6 +71,8 @@ def instantiate(rule: Callable[..., RuleOptimizer], params: Any, options: Mappin
 
 def settled(rule: type[RuleOptimizer], options: Mapping[str, Any]) -> dict[str, Any]:
     """Every option as the rule's constructor settles it. Raises if the constructor would."""
+    if rule is FUSED.rule:
+        return {**rule_defaults(rule), **parse_options(rule, {"optimizer": "", **options})}
     with warnings.catch_warnings(action="ignore"):
         optimizer = instantiate(rule, [{"params": []}], options)
     return {**rule_defaults(rule), **options, **optimizer.defaults}

@@ -1,8 +1,6 @@
 """The optimizers of a comparison: their names, default settings and the user's changes."""
 
-import contextlib
 import inspect
-import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -16,6 +14,7 @@ from torch.optim import Optimizer
 from ravine._config.factory import create
 from ravine._config.names import find_recipe, is_ravines
 from ravine._config.recipes import rule_defaults
+from ravine._fusion.by_path import imported, literal
 from ravine._optimizer.options import DECAY_RATE, NON_NEGATIVE, Parser, parse_flag, several, suggest
 from ravine._optimizer.registry import fold
 
@@ -115,39 +114,15 @@ def _read_entry(spec: EntrySpec) -> Entry:
         )
         parsed = {key: _parse_baseline_option(key, value) for key, value in changes.items()}
     elif callable(named) or ("." in name and not is_ravines(name)):
-        builder = named if callable(named) else _imported(name)
+        builder = named if callable(named) else imported(name)
         defaults = defaults if "weight_decay" in inspect.signature(builder).parameters else {}
-        parsed = (
-            {key: _literal(value) for key, value in changes.items()} if isinstance(spec, str) else changes
-        )
+        parsed = {key: literal(value) for key, value in changes.items()} if isinstance(spec, str) else changes
     else:
         rule = find_recipe(name).rule
         settings = {**_SETTINGS.get(rule._kind, {}), **defaults}
         defaults = {key: value for key, value in settings.items() if key in rule_defaults(rule)}
     stated = ",".join(f"{key}={value}" for key, value in changes.items())
     return Entry(name, f"{name}:{stated}" if stated else name, defaults | parsed, builder)
-
-
-def _imported(path: str) -> Builder:
-    try:
-        found = pkgutil.resolve_name(":".join(path.rsplit(".", 1)))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(
-            f"Cannot import the optimizer {path}: {error}. Install its package, or check the name."
-        ) from None
-    if not (isinstance(found, type) and issubclass(found, Optimizer)):
-        raise ValueError(f"{path} is not a subclass of torch.optim.Optimizer.")
-    return found
-
-
-def _literal(text: str) -> Any:
-    """Other packages' classes take no text for a number."""
-    if "," in text:
-        return tuple(_literal(item.strip()) for item in text.strip("()[]").split(",") if item.strip())
-    for kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return kind(text)
-    return {"true": True, "false": False, "none": None}.get(text.lower(), text)
 
 
 def _split(spec: str) -> tuple[str, dict[str, Any]]:

@@ -47,4 +47,6 @@ class Results:
 
 def state_bytes(optimizer: Optimizer) -> int:
     values = (value for state in optimizer.state.values() for value in state.values())
-    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+    # A fused optimizer's state shows quantized values, but not their codes.
+    own = optimizer._fusion.quantized_bytes() if hasattr(optimizer, "_fusion") else 0
+    return own + sum(value.nbytes for value in values if isinstance(value, torch.Tensor))

@@ -1,11 +1,15 @@
 """Finds the shortest run with which an optimizer reaches a loss. Each length gets a full schedule
 of its own."""
 
+import contextlib
 import math
+import weakref
 from collections.abc import Callable
 from statistics import fmean
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from ravine import _torch
 from ravine._demo.results import Reached, state_bytes
@@ -35,18 +39,41 @@ def shortest(
     return Reached(best, by_length[best][0] if best else None, peak_bytes, dict(sorted(by_length.items())))
 
 
+class _Allocations(_torch.DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for storage in _storages(result) - _storages((args, kwargs)):
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def _storages(values: Any) -> set[torch.UntypedStorage]:
+    tensors = (each for each in _torch.tree_leaves(values) if type(each) in (Tensor, nn.Parameter))
+    return {each.untyped_storage() for each in tensors if each.layout is torch.strided}
+
+
 def peak_bytes(train: Callable[[Callable[[Run], bool]], Run]) -> int:
     """Weights and state, and the most that gradients, activations and the step's temporaries take at once."""
-    profile = torch.profiler.profile(profile_memory=True, acc_events=True)
+    allocations = _Allocations()
+    with contextlib.ExitStack() as stack:
 
-    def after_step(run: Run) -> bool:
-        if run.step == 1:
-            run.model.zero_grad()
-            profile.start()
-        if run.step == MEMORY_STEPS:
-            profile.stop()
-        return run.step == MEMORY_STEPS
+        def after_step(run: Run) -> bool:
+            if run.step == 1:
+                stack.enter_context(allocations)
+            if run.step == MEMORY_STEPS:
+                stack.close()
+            return run.step == MEMORY_STEPS
 
-    run = train(after_step)
-    held = sum(param.nbytes for param in run.model.parameters()) + state_bytes(run.optimizer)
-    return held + _torch.peak_of_allocations(profile)
+        run = train(after_step)
+    return (
+        sum(param.nbytes for param in run.model.parameters()) + state_bytes(run.optimizer) + allocations.peak
+    )

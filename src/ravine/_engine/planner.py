@@ -38,7 +38,7 @@ class Planner:
         self.plan: Plan | None = None
         self._replicas: Replicas | None = None
         self._kept: dict[Hashable, Plan] = {}
-        self.keeps_plans = False  # for a wrapper that shows the optimizer one group after another
+        self.keeps_plans = 0  # how many, for callers that take turns between several batches
 
     def agreement(self, params: Sequence[Tensor]) -> Agreement:
         groups = self._zero.groups if self._zero else groups_of(params)
@@ -108,6 +108,8 @@ class Planner:
         self.plan = Plan(self._rule, batch, members, self._clock, self._replicas if is_covered else None)
         if self.keeps_plans:
             self._kept[_key(batch)] = self.plan
+            if len(self._kept) > self.keeps_plans:
+                del self._kept[next(iter(self._kept))]
         return self.plan
 
     def _members(self, batch: Batch, grads: Mapping[int, Tensor]) -> Iterator[Member]:

@@ -3,7 +3,7 @@
 import re
 import weakref
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -13,6 +13,8 @@ from ravine._config.documents import ConfigSource
 from ravine._config.factory import Parameters, announce, build
 from ravine._config.grouping import Group, require_module
 from ravine._config.reading import read_config
+from ravine._config.recipes import FUSED
+from ravine._fusion.fused import FusedSteps
 from ravine._optimizer.base import RuleOptimizer
 from ravine._optimizer.left_out import LeftOutWatch
 
@@ -37,9 +39,9 @@ def page_of(doctor: bool | str) -> str | None:
 
 def unwrapped(optimizer: Any) -> RuleOptimizer | None:
     """ravine's optimizer inside the wrappers of accelerate, Lightning and DeepSpeed."""
-    while optimizer is not None and not isinstance(optimizer, RuleOptimizer):
+    while optimizer is not None and not isinstance(optimizer, RuleOptimizer | FusedSteps):
         optimizer = getattr(optimizer, "optimizer", None)
-    return optimizer
+    return cast(RuleOptimizer | None, optimizer)
 
 
 def watch_for_left_out(optimizer: Any, model: nn.Module) -> None:
@@ -69,6 +71,11 @@ def from_config(config: ConfigSource, model: Parameters, *, dialect: str | None 
         dialect: the tool that the config was written for, as in `create`. By default the keys tell.
     """
     found = read_config(config, dialect)
+    if found.rule is FUSED.rule:
+        raise ValueError(
+            f"The config names the class {found.values['optimizer']}, and from_config imports nothing. Build "
+            "that optimizer yourself, and pass it to ravine.fuse."
+        )
     groups, remarks = found.tool.groups(found, model)
     frozen: list[Tensor] = []
     for pattern in found.frozen:

@@ -36,7 +36,12 @@ def patch_engine(module: ModuleType) -> None:
         groups = params if params and isinstance(params[0], dict) else [{"params": params}]
         optimizer = build(
             choice,
-            route(choice.recipe.rule, engine.module, [g | {"params": list(g["params"])} for g in groups]),
+            route(
+                choice.recipe.rule,
+                engine.module,
+                [g | {"params": list(g["params"])} for g in groups],
+                choice.options,
+            ),
         )
         if not is_flat:  # Otherwise the optimizer holds copies of the parameters.
             watch_for_left_out(optimizer, engine.module)

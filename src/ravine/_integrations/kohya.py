@@ -8,7 +8,7 @@ from torch import Tensor
 from ravine._config.arguments import parse_arguments
 from ravine._config.choices import choose
 from ravine._config.names import find_recipe, is_ravines
-from ravine._config.recipes import rule_defaults
+from ravine._config.recipes import FUSED, rule_defaults
 from ravine._config.tools.kohya import Kohya
 from ravine._integrations.building import build_for_config, latest_step_size, unwrapped
 from ravine._integrations.patching import wrapping
@@ -47,10 +47,10 @@ def _build(name: str, args: Any, params: Any) -> tuple[str, str, Any]:
     takes_lr = "lr" in rule_defaults(find_recipe(name, Kohya.names).rule)
     choice = choose(name, Kohya.names, stated | ({"lr": args.learning_rate} if takes_lr else {}))
     if is_fused := getattr(args, "fused_backward_pass", False):
-        if args.gradient_accumulation_steps != 1 or choice.doctor:
+        if args.gradient_accumulation_steps != 1 or choice.doctor or choice.recipe.rule is FUSED.rule:
             raise ValueError(
                 "fused_backward_pass uses and frees each gradient at once, so it cannot go with "
-                "gradient_accumulation_steps or with the Doctor."
+                "gradient_accumulation_steps, with the Doctor or with another package's optimizer."
             )
         check_one_process()
     optimizer = build_for_config(choice, params)

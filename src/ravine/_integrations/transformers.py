@@ -138,7 +138,8 @@ def _class_and_keywords(args: Any, model: nn.Module | None) -> tuple[type, dict[
         if model is None or not all(isinstance(group, dict) for group in groups):
             return build(final, groups)
         optimizer = build(final, route(final.recipe.rule, model, groups, final.options))
-        optimizer._note_routing(model, groups)
+        if final.recipe.rule._route:
+            optimizer._note_routing(model, groups)
         return optimizer
 
     keywords = {"lr": choice.options["lr"]} if "lr" in choice.options else {}

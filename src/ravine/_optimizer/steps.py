@@ -119,7 +119,7 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
                     wrappers.check_deepspeed(
                         self._rule, self._traits(group), deepspeed, hasattr(self, "eval")
                     )
-                self._planner.keeps_plans = True
+                self._planner.keeps_plans = 2 * len(self._all_groups)
             self._batch = Batch(list(itertools.chain(*members)), counts, traits, bool(self._capturable))
         if len(groups) > 1:
             values = [own.values for own in settings.values()]

@@ -1,0 +1,198 @@
+"""Takes traced steps on the engine, and keeps the optimizer's own state the same tensors as the engine's."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ravine._engine.counts import Clock, Count
+from ravine._engine.host import leaves_of
+from ravine._engine.layout import Layout
+from ravine._engine.plan import Batch
+from ravine._engine.planner import Planner
+from ravine._engine.trace import Traits, Varying
+from ravine._formats.roles import Role
+from ravine._fusion import twins
+from ravine._fusion.graphs import Graph, key_of, replay
+from ravine._fusion.roles import roles_of, still_hold
+from ravine._fusion.standins import StandIn, UnfusableError
+from ravine._fusion.tracing import Alike, Known, copied, is_for_kernels, trace
+from ravine._optimizer.interrupts import DeferredInterrupts
+from ravine._optimizer.settings import params_of
+
+# More paths than this, and a step would spend its time compiling.
+_MOST_PATHS, _PLANS_KEPT = 256, 8
+
+
+class _Numbers:
+    def __init__(self, numbers: tuple[float, ...], max_grad_norm: float | None) -> None:
+        self.values: dict[str, Any] = {"numbers": numbers, "max_grad_norm": max_grad_norm}
+        self.leaves = leaves_of("option", self.values)
+
+
+class _Key:
+    """A graph among a kernel's traits, which are compared and hashed on every step."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.nodes, self.weight, self.stores, self.states = graph
+
+
+_key = functools.cache(_Key)
+
+
+class Fusion:
+    def __init__(
+        self, cls: type[Optimizer], options: Mapping[str, Any], roles: Mapping[str, Role] | None = None
+    ) -> None:
+        """Without `roles` it finds them as it goes, for a later Fusion to use."""
+        self.cls, self.options, self.clock = cls, dict(options), Clock()
+        self.roles, self.found_roles = dict(roles or {}), dict[str, Role]()
+        self._finds_roles = roles is None
+        self.known, self.has_warned = Known(), False
+        self.planner = Planner(replay, self.clock)
+        self.planner.keeps_plans = _PLANS_KEPT
+        self._states: dict[Tensor, dict[str, Any]] = {}
+        self._shown: dict[Tensor, dict[str, tuple[Any, Any]]] = {}  # the engine's tensor, and the optimizer's
+        self._graphs: dict[Graph, _Key] = {}
+        self._layouts: dict[tuple[Any, ...], Layout] = {}
+        self._batch = Batch([], [], [], False)
+
+    def _traits(self, alike: Alike) -> Traits:
+        assert alike.graph
+        if (key := self._graphs.get(alike.graph)) is None:
+            if len(self._graphs) >= _MOST_PATHS:
+                raise UnfusableError("takes a new path on most steps")
+            key = self._graphs[alike.graph] = _key(alike.graph)
+            self.roles = still_hold(self.roles, alike.graph, alike.numbers)
+        if self._finds_roles:
+            self.found_roles = still_hold(self.found_roles, alike.graph, alike.numbers) | roles_of(
+                alike.graph, alike.numbers
+            )
+        options = self.options | {"max_grad_norm": self.options["max_grad_norm"] and Varying()}
+        return (
+            *options.items(),
+            ("graph", key),
+            ("roles", tuple(self.roles.items())),
+            ("numbers", Varying(len(alike.numbers))),
+        )
+
+    def _layout(self, param: Tensor, traits: Traits) -> Layout:
+        if (key := (traits, param.shape, param.dtype)) not in self._layouts:
+            try:
+                self._layouts[key] = Layout(replay, traits, param)
+            except (KeyError, AssertionError):
+                raise UnfusableError("combines sums in a way that no kernel can") from None
+        return self._layouts[key]
+
+    def prepare(self, optimizer: Optimizer, call: Callable[[Any], Any]) -> Callable[[], None]:
+        """Gives what takes the step. Raises UnfusableError, before anything has changed, if nothing can."""
+        sets, twin, shown = trace(optimizer, self.cls, self.known, call)
+        stepping = [each for each in sets if each.graph]
+        traits = list(map(self._traits, stepping))
+        layouts = {
+            each: self._layout(each.params[0], own) for each, own in zip(stepping, traits, strict=True)
+        }
+        return functools.partial(self._step, optimizer, sets, twin, shown, traits, layouts)
+
+    def _step(
+        self,
+        optimizer: Optimizer,
+        sets: list[Alike],
+        twin: Optimizer,
+        shown: Known,
+        traits: list[Traits],
+        layouts: Mapping[Alike, Layout],
+    ) -> None:
+        known = self.known | shown
+        for each, layout in layouts.items():
+            for param in each.params:
+                self._take(param, optimizer.state.get(param, {}), layout, known)
+        params, counts = (
+            [param for each in layouts for param in each.params],
+            [len(each.params) for each in layouts],
+        )
+        if (counts, traits) != self._batch[1:3] or list(map(id, params)) != list(map(id, self._batch.params)):
+            self._batch = Batch(params, counts, traits, False)
+        groups = {
+            index: _Numbers(each.numbers, self.options["max_grad_norm"]) for index, each in enumerate(layouts)
+        }
+        plan, gathered = self.planner.prepare(self._batch, self._states)
+        with DeferredInterrupts(), np.errstate(all="ignore"):
+            plan.run(gathered, groups, dict)
+            self.clock.tick()
+            self.known = known
+            twins.adopt_settings(optimizer, twin)
+            for each in sets:
+                for param in each.params if each.state else ():
+                    self._show(param, optimizer.state[param], each.state)
+
+    def _take(self, param: Tensor, theirs: Mapping[str, Any], layout: Layout, known: Known) -> None:
+        """Hands the engine the tensors that it has not made itself: loaded, edited or from a plain step."""
+        own, shown = self._states.setdefault(param, {"step": Count(0)}), self._shown.setdefault(param, {})
+        for name in shown.keys() - theirs.keys():
+            del shown[name]
+            self._drop(own, key_of(name))
+        for name, value in theirs.items():
+            if (
+                is_for_kernels(name, value, param, known)
+                and (name not in shown or shown[name][1] is not value)
+                and (key := key_of(name)) in layout.states
+            ):
+                array = layout.states[key].format.arrays(key)[0]._replace(dtype="float32")
+                self._drop(own, key)
+                own[key] = (value if value.is_floating_point() else value.float()).reshape(
+                    layout.array_shape(array, layout.shape)
+                )
+
+    @staticmethod
+    def _drop(own: dict[str, Any], key: str) -> None:
+        for each in (key, f"{key}_codes", f"{key}_scales"):
+            own.pop(each, None)
+
+    def _show(self, param: Tensor, theirs: dict[str, Any], traced: Mapping[str, Any]) -> None:
+        own, shown = self._states.get(param, {}), self._shown.get(param, {})
+        for name in theirs.keys() - traced.keys():
+            del theirs[name]
+        for name, value in traced.items():
+            if not isinstance(value, StandIn):
+                theirs[name] = copied(value)
+            elif param.grad is not None:
+                if (kept := own[key_of(name)]) is not shown.get(name, (None,))[0]:
+                    shown[name] = kept, kept if kept.shape == value.shape else kept.reshape(value.shape)
+                theirs[name] = shown[name][1]
+
+    def as_theirs(self, name: str, value: Any, param: Tensor) -> Any:
+        """A state as the optimizer's own code would hold it."""
+        if (
+            not is_for_kernels(name, value, param, self.known)
+            or (found := self.known.get((name, tuple(param.shape)))) is None
+        ):
+            return value
+        is_quantized = (
+            f"{key_of(name)}_codes" in self._states.get(param, ())
+            and value is self._shown[param].get(name, (None, None))[1]
+        )
+        return (value.clone() if is_quantized else value).to(found[1])
+
+    def rounds(self, optimizer: Optimizer) -> bool:
+        """Whether any rounding is stochastic."""
+        return self.options["state_format"] in ("bf16", "8bit", "4bit") or any(
+            param.dtype.itemsize == 2 for param in params_of(optimizer)
+        )
+
+    def quantized_bytes(self) -> int:
+        return sum(
+            value.nbytes
+            for own in self._states.values()
+            for key, value in own.items()
+            if key.endswith(("_codes", "_scales"))
+        )
+
+    def hand_back(self, optimizer: Optimizer) -> None:
+        """Before the optimizer's own code works on its state."""
+        for param, state in optimizer.state.items():
+            if isinstance(param, Tensor):
+                state.update({name: self.as_theirs(name, value, param) for name, value in state.items()})

@@ -1,0 +1,122 @@
+"""Tensors that hold an expression in place of values. One stands for all parameters that are alike."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ravine import _torch
+from ravine._expressions.expr import Expr, Space
+
+# The parameter's dimensions that a value runs over, without those of size 1. None while it could be any.
+Dims = tuple[int, ...] | None
+
+
+class UnfusableError(ValueError):
+    """What the optimizer did that no kernel can."""
+
+
+@dataclass(frozen=True, eq=False)
+class Owner:
+    """The parameters that one stand-in weight is for."""
+
+    shape: tuple[int, ...]
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return tuple(dim for dim, size in enumerate(self.shape) if size != 1)
+
+    def _spaces(self) -> dict[tuple[int, ...], Space]:
+        row, column = len(self.shape) - 2, len(self.shape) - 1
+        dropped = (
+            {Space.MATRICES: (row, column), Space.COLUMNS: (row,), Space.ROWS: (column,)} if row >= 0 else {}
+        )
+        spaces = {
+            tuple(dim for dim in self.dims if dim not in gone): space for space, gone in dropped.items()
+        }
+        return spaces | {(): Space.TENSOR, self.dims: Space.ELEMENTS}
+
+    def space(self, dims: Dims) -> Space:
+        if dims not in (spaces := self._spaces()) or dims is None:
+            raise UnfusableError("keeps other dimensions than the rows or the columns of the last two")
+        return spaces[dims]
+
+    def dims_of(self, shape: Sequence[int]) -> Dims:
+        """From a shape alone, which cannot tell a square matrix's rows from its columns."""
+        if len(shape) == len(self.shape) and all(
+            size in (1, own) for size, own in zip(shape, self.shape, strict=True)
+        ):
+            return tuple(dim for dim, size in enumerate(shape) if size != 1)
+        fitting = [
+            dims for dims in self._spaces() if math.prod(self.shape[dim] for dim in dims) == math.prod(shape)
+        ]
+        return fitting[0] if len(fitting) == 1 else None
+
+
+@dataclass(eq=False)
+class Cell:
+    """The memory that a tensor and its views share."""
+
+    value: Expr
+    owner: Owner | None
+    dims: Dims
+
+    def spread(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
+        """The parameter's dimensions that each of a view's covers."""
+        left, covered = list(self.dims or ()), []
+        for size in shape:
+            own: list[int] = []
+            while self.owner and left and math.prod(self.owner.shape[dim] for dim in own) < size:
+                own.append(left.pop(0))
+            if self.owner and math.prod(self.owner.shape[dim] for dim in own) != size:
+                raise UnfusableError(f"cuts a tensor into the shape {tuple(shape)}")
+            covered.append(tuple(own))
+        return covered
+
+
+class StandIn(Tensor):
+    cell: Cell
+    __torch_function__ = _torch.no_torch_function
+
+    @staticmethod
+    def __new__(cls, cell: Cell, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "StandIn":
+        self: StandIn = _torch.wrapper_tensor(cls, shape, dtype=dtype, device=device)
+        self.cell = cell
+        return self
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        raise UnfusableError("keeps a tensor outside its state")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"StandIn{tuple(self.shape)}"
+
+    def viewed(self, shape: Sequence[int]) -> "StandIn":
+        return StandIn(self.cell, shape, self.dtype, self.device)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.viewed(self.shape)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.copy_(value)
+
+    def _read(self, *_: Any, **__: Any) -> Any:
+        raise UnfusableError("reads a tensor's values or memory on the host")
+
+    tolist = numpy = data_ptr = untyped_storage = __array__ = _read
+
+
+class Weight(StandIn):
+    """Autograd is to take no part, so these two are plain attributes."""
+
+    grad: Any = None
+    requires_grad: Any = True
+    _is_param = True

@@ -1,0 +1,132 @@
+"""Runs the original beside the fused optimizer on small tensors, to catch what stand-ins cannot show."""
+
+import contextlib
+import io
+import math
+import random
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ravine._engine import sharding
+from ravine._formats.roles import Role
+from ravine._fusion import twins
+from ravine._fusion.kernels import Fusion
+from ravine._fusion.standins import UnfusableError
+from ravine._fusion.tracing import copied
+
+_STEPS, _TOLERANCE = 7, 2e-3
+_LONGEST, _SHAPES_A_GROUP = 24, 2
+_PLAIN = {"state_format": "auto", "weight_rounding": "nearest", "backend": "eager", "max_grad_norm": None}
+
+
+def _noise(shape: Sequence[int], seed: int) -> Tensor:
+    return 0.1 * torch.randn(
+        shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu"
+    )
+
+
+def _small(optimizer: Optimizer, param: Tensor, seed: int) -> tuple[Tensor, dict[str, Any]]:
+    """A weight of noise with about the parameter's proportions, and a corner of its state."""
+    long = sorted({size for size in param.shape if size > _LONGEST})
+    sizes = {size: _LONGEST + 1 + index for index, size in enumerate(long)}
+    weight = nn.Parameter(_noise([sizes.get(size, size) for size in param.shape], seed))
+    vars(weight).update(
+        {name: value for name, value in vars(param).items() if isinstance(value, bool | int | float | str)}
+    )
+
+    state = {}
+    for name, value in optimizer.state.get(param, {}).items():
+        if isinstance(value, Tensor):
+            whole: Any = value
+            whole = (whole.full_tensor() if sharding.is_sharded(whole) else whole).detach()
+            part = whole[tuple(slice(sizes.get(size, size)) for size in whole.shape)]
+            value = part.to("cpu", torch.float32 if part.is_floating_point() else part.dtype)
+        state[name] = copied(value)
+    return weight, state
+
+
+def _twin(optimizer: Optimizer, cls: type[Optimizer]) -> Any:
+    """With two of each kind, to show a count or a sum that goes over the parameters."""
+    members, state = [], {}
+    for group in optimizer.param_groups:
+        by_kind: dict[tuple[int, bool], dict[Any, Tensor]] = {}
+        for param in (each for each in group["params"] if each.requires_grad):
+            by_kind.setdefault((param.ndim, bool(optimizer.state.get(param))), {}).setdefault(
+                param.shape, param
+            )
+        chosen = [param for own in by_kind.values() for param in list(own.values())[:_SHAPES_A_GROUP] * 2]
+        pairs = [_small(optimizer, param, seed) for seed, param in enumerate(chosen)]
+        members.append([weight for weight, _ in pairs])
+        state |= {weight: own for weight, own in pairs if own}
+    twin = twins.twin_of(optimizer, cls, members, state)
+    for group in twin.param_groups:
+        if "lr" in group and group["lr"] is not None and not group["lr"]:  # at the start of a warm-up
+            group["lr"] = group.get("initial_lr") or 1e-3
+    getattr(twin, "train", lambda: None)()
+    return twin
+
+
+def _give_gradients(twin: Optimizer, step: int) -> list[Tensor]:
+    params = [param for group in twin.param_groups for param in group["params"]]
+    for index, param in enumerate(params):
+        param.grad = (_noise(param.shape, 1000 + index) + _noise(param.shape, 2000 * (step + 1) + index)) * (
+            1 + index % 3
+        )
+    return params
+
+
+def _check_close(what: str, actual: Any, expected: Any, start: Any = 0) -> None:
+    if not isinstance(expected, Tensor | float) or not isinstance(actual, Tensor | float):
+        is_close = not isinstance(expected, int | str) or actual == expected
+    else:
+        actual, expected = (torch.as_tensor(each).detach().double().flatten() for each in (actual, expected))
+        # Beyond fp32's rounding; a last bit can also turn the sign of an element's step.
+        error = ((actual - expected).abs() - 1e-6 * expected.abs()).clamp(min=0).sort().values
+        is_close = bool(
+            error[: math.ceil(0.99 * len(error))].norm() <= _TOLERANCE * (expected - start).norm()
+        )
+    if not is_close:
+        raise UnfusableError(
+            f"gives another {what} than its fused form does on small tensors, perhaps from a count or a sum "
+            "over all parameters"
+        )
+
+
+def tried_roles(optimizer: Optimizer, cls: type[Optimizer]) -> dict[str, Role]:
+    """Raises UnfusableError unless the two agree. Gives the roles that the states have shown."""
+    twins.check_self_contained(optimizer)
+    fusion, step, drawn = Fusion(cls, _PLAIN), twins.own_step(cls), random.getstate()
+    with (
+        torch.random.fork_rng(devices=[]),
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        fused, plain = _twin(optimizer, cls), _twin(optimizer, cls)
+        start = [param.detach().double().flatten() for param in _give_gradients(plain, 0)]
+        for number in range(_STEPS):
+            actual, expected = _give_gradients(fused, number), _give_gradients(plain, number)
+            fusion.prepare(fused, step)()
+            try:
+                step(plain)
+            except Exception as error:
+                raise UnfusableError(
+                    f"fails on small tensors, so there is nothing to check against ({error!r})"
+                ) from None
+    if random.getstate() != drawn:
+        random.setstate(drawn)
+        raise UnfusableError("draws random numbers")
+    for ours, theirs, first in zip(actual, expected, start, strict=True):
+        _check_close("weight", ours, theirs, first)
+        for name, value in plain.state[theirs].items():
+            _check_close(f"state {name!r}", fused.state[ours].get(name), value)
+    for ours, theirs in zip(
+        [vars(fused), *fused.param_groups], [twins.attributes(plain), *plain.param_groups], strict=True
+    ):
+        for name, value in theirs.items():
+            _check_close(repr(name), ours.get(name), value)
+    return fusion.found_roles
