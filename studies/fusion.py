@@ -86,7 +86,7 @@ def outcome(cls):
     """None if the original does not run; otherwise why it is not fused, or its difference and the
     time to fuse."""
     try:
-        start, expected = flat(built(cls, SHAPES)), trained(built(cls, SHAPES))
+        trained(built(cls, [(12, 16), (16, 12), (7,)]), 3)
     except Exception:
         return None
     optimizer, begun = built(cls, SHAPES), time.perf_counter()
@@ -100,6 +100,7 @@ def outcome(cls):
             "error": str(error),
         }
     seconds = time.perf_counter() - begun
+    start, expected = flat(built(cls, SHAPES)), trained(built(cls, SHAPES))
     with warnings.catch_warnings(record=True, action="always") as caught:
         error = ((trained(optimizer) - expected).abs() - 4e-7 * expected.abs()).clamp(min=0).sort().values
     # A last bit can turn the sign of an element's step.
@@ -141,6 +142,7 @@ def bytes_of_state(cls):
 def main(*words):
     warnings.simplefilter("ignore")
     torch.set_flush_denormal(True)
+    torch.compiler.set_stance("force_eager")  # A few would compile parts of their step for minutes.
     names, results = [word for word in words if word != "--speed"], {}
     for name, cls in classes().items():
         if not names or name in names:

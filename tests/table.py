@@ -70,6 +70,7 @@ RULES = {
     "RMSprop": Rule(
         rules.RMSprop, {"lr": 1e-3, "alpha": 0.9, "eps": 1e-7, "weight_decay": 0.05, "momentum": 0.5}
     ),
+    "SparseAdam": Rule(rules.SparseAdam, _MOMENTS | {"lr": 3e-3}),
     "RAdam": Rule(rules.RAdam, _MOMENTS | {"lr": 1e-2, "decoupled_weight_decay": True}),
     "NAdam": Rule(rules.NAdam, _MOMENTS | {"lr": 3e-3, "momentum_decay": 0.1}, takes_sums=True),
     "Adamax": Rule(rules.Adamax, _MOMENTS | {"lr": 3e-3}),

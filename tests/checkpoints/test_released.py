@@ -27,7 +27,8 @@ def test_plain_checkpoints_open_whole_and_continue(folder):
         optimizer = released.new_optimizer(case, model := released.new_model(case))
         optimizer.load_state_dict(checkpoint)
         torch.testing.assert_close(optimizer.state_dict()["state"], checkpoint["state"], rtol=0, atol=0)
-        assert optimizer.state_dict()["param_groups"] == checkpoint["param_groups"]
+        groups = [group | {"ravine_format": FORMAT_VERSION} for group in checkpoint["param_groups"]]
+        assert optimizer.state_dict()["param_groups"] == groups
         assert case.endswith("bit") == any(key.endswith("_codes") for key in checkpoint["state"][0])
         released.assert_continues(case, model, optimizer, expected[case])
 

@@ -127,7 +127,7 @@ def test_muon_routes_layers_itself(no_decay):
         ("loin", {}, "Did you mean 'lion'.*Choose from: .*lamb"),
         ("adamw8bti", {}, "Did you mean 'adamw8bit'"),
         ("adamw8bit4bit", {}, "Unknown optimizer"),
-        ("sparse_adam", {}, "does not have .*nearest is 'adam'"),
+        ("asgd", {}, "does not have .*nearest is 'sgd'"),
         ("adamw_torch", {}, "dialect='transformers'"),
         ("lion", {"dialect": "khoya"}, "Did you mean 'kohya'"),
         ("lion", {"weight_deacy": 0.1}, "Did you mean 'weight_decay'.*betas"),

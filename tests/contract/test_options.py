@@ -14,7 +14,7 @@ import ravine
 # They pick an implementation, are refused, only log, or (`params`) are no option.
 WITHOUT_EFFECT = {
     *("params", "backend", "foreach", "fused", "use_triton", "fsdp_in_use"),
-    *("capturable", "differentiable", "log_every", "triton", "factored_fp32", "fused_back_pass"),
+    *("capturable", "differentiable", "log_every", "offload", "triton", "factored_fp32", "fused_back_pass"),
     *(
         "split_groups_mean",
         "use_speed",

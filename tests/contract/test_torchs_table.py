@@ -12,8 +12,13 @@ import ravine
 with getattr(torch.backends, "__allow_nonbracketed_mutation")():  # The import would freeze torch's flags.
     from torch.testing._internal import common_optimizers as table
 
-# torch's Adafactor is another rule than transformers', which ravine's follows.
-SHARED = [each for each in table.optim_db if each.optim_cls.__name__ in set(ravine.__all__) - {"Adafactor"}]
+# torch's Adafactor is another rule than transformers', which ravine's follows. Its SparseAdam refuses these
+# dense gradients.
+SHARED = [
+    each
+    for each in table.optim_db
+    if each.optim_cls.__name__ in set(ravine.__all__) - {"Adafactor", "SparseAdam"}
+]
 # By a part of the description of torch's error: what ravine does, and why.
 DIFFERENCES = {
     "a param group cannot have duplicate": (ValueError, "torch warns, and then updates it twice"),

@@ -81,6 +81,18 @@ def a_resumed_run_on_another_stream_has_the_same_bits(device):
     assert_equal(params_of(second), train(unbroken, 6))
 
 
+def offloaded_state_gives_the_same_bits_and_leaves_the_device(device, backend):
+    shapes, options = [(1100, 192), (101, 77), (200_001,)], {"state_format": "8bit", "backend": backend}
+    offloaded, plain = (
+        RULES["Lamb"].build(on(device, shapes, torch.bfloat16), offload=each, **options)
+        for each in (True, False)
+    )
+    assert_equal(train(offloaded, 4), train(plain, 4))
+    assert all(
+        each.is_cpu for own in offloaded.state.values() for each in own.values() if torch.is_tensor(each)
+    )
+
+
 def parameters_on_several_devices_share_one_norm_and_one_d(device):
     devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     spread = [torch.nn.Parameter(w.detach().to(devices[i % len(devices)])) for i, w in enumerate(weights())]
@@ -102,6 +114,10 @@ def jobs():
         *(Job(f"no waiting, {n}", the_host_does_not_wait, (n,)) for n in ("Adafactor", "Prodigy", "Lamb")),
         *(Job(f"CUDA graph, {' '.join(pair)}", a_cuda_graph_replays_the_step, pair) for pair in captured),
         Job("resume on another stream", a_resumed_run_on_another_stream_has_the_same_bits),
+        *(
+            Job(f"offload, {each}", offloaded_state_gives_the_same_bits_and_leaves_the_device, (each,))
+            for each in ("auto", "eager")
+        ),
         Job("several devices", parameters_on_several_devices_share_one_norm_and_one_d),
         *kernels[2 * len(storages) :],
     ]

@@ -15,8 +15,16 @@ from ravine._bench.timing import Stream, first_step_seconds, interleaved
 
 FIRST_ROWS = ("adamw", "adamw-bf16", "adamw-8bit", "adamw-lora", "lion", "lamb", "adamw-host", "adamw-demo")
 LATER_ROWS = (
-    *("prodigy", "adafactor", "lion-8bit", "adamw-4bit", "adamw-host-10", "adamw-host-experts"),
-    *("adamw-host-backward", "lamb-lora", "sgd", "adagrad", "schedule-free", "muon-kernels", "lion-eager"),
+    *(
+        "adamw-8bit-offload",
+        "prodigy",
+        "adafactor",
+        "lion-8bit",
+        "adamw-4bit",
+        "adamw-host-10",
+        "adamw-host-experts",
+    ),
+    *("adamw-host-backward", "lamb-lora", "sgd", "adagrad", "schedule-free", "muon", "lion-eager"),
 )
 # One at a time, around the defaults.
 SWEPT = {"patches": (2, 4, 16, 32), "threads": (64, 256), "registers": (128, 96, 64)}

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from marks import each_backend, each_format
-from table import RULES, assert_equal, assert_follows, train, weights
+from table import RULES, assert_equal, assert_follows, params_of, through_a_file, train, weights
 from torch import nn
 
 import ravine
@@ -175,3 +175,18 @@ def test_no_op_calls_the_closure_and_moves_nothing():
     optimizer = NoOp(weights())
     assert_equal(train(optimizer, 2), weights())
     assert optimizer.step(lambda: 3.0) == 3.0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["ScheduleFreeAdamW", "ProdigyPlusScheduleFree"])
+def test_an_evaluation_leaves_16_bit_weights_as_they_were_also_through_a_checkpoint(name, dtype):
+    undisturbed, evaluated, resumed = (RULES[name].build(weights(dtype=dtype)) for _ in range(3))
+    train(evaluated, 10)
+    evaluated.eval()
+    resumed.load_state_dict(through_a_file(evaluated.state_dict()))
+    for source, target in zip(params_of(evaluated), params_of(resumed), strict=True):
+        target.data.copy_(source)
+    expected = train(undisturbed, 15)
+    for optimizer in (evaluated, resumed):
+        optimizer.train()
+        assert_equal(train(optimizer, range(10, 15)), expected)

@@ -14,8 +14,12 @@ SETUPS = {
     # The package factors only wide matrices rightly, and keeps two states in bf16.
     "ProdigyPlusScheduleFree": {"shapes": ((64, 96), (40, 128), (37,)), "tolerance": 0.02},
 }
+# torch's SparseAdam needs sparse gradients, and has tests of its own.
+REFERENCES = {
+    name: rule.cls._reference for name, rule in RULES.items() if rule.cls._reference and name != "SparseAdam"
+}
 VARIANTS = [
-    *((name, {}) for name, rule in RULES.items() if rule.cls._reference),
+    *((name, {}) for name in REFERENCES),
     *((name, {"maximize": True}) for name in ("RAdam", "NAdam", "Adamax", "Adadelta")),
     ("RMSprop", {"centered": True, "maximize": True, "momentum": 0}),
     ("RAdam", {"decoupled_weight_decay": False}),
@@ -45,9 +49,7 @@ def test_follows_its_reference_and_continues_its_checkpoints(name, options):
     ravine.testing.check(cls, reference_of(cls), **SETUPS.get(name, {}), **RULES[name].options | options)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, rule in RULES.items() if rule.cls._reference and rule.cls._reference.is_exported]
-)
+@pytest.mark.parametrize("name", [name for name, each in REFERENCES.items() if each.is_exported])
 def test_the_reference_continues_an_export(name):
     rule = RULES[name]
     ours = rule.build(weights())

@@ -37,7 +37,7 @@ def test_results_are_the_cpus_and_the_host_never_waits(rule, dtype, storage):
     actual = train(optimizer, 3)
     assert events["waits"] == 0
     expected = train(rule.build(weights(dtype=dtype), backend="eager", **storage), 3)
-    if rule.cls is ravine.Muon:  # A GPU multiplies its matrices in bf16.
+    if rule.uses_torch_code:  # A GPU multiplies its matrices in bf16.
         assert_follows(actual, expected, weights(dtype=dtype), 0.2)
     elif rule.takes_sums or rule.cls is ravine.ScheduleFreeAdamW:
         assert_follows(actual, expected, weights(dtype=dtype), 1e-4, flips=5e-3)
@@ -149,3 +149,34 @@ def test_a_stuck_step_size_is_reported_without_waiting():
     with pytest.warns(UserWarning, match="still 1e-06"):
         train(optimizer, 5)
     assert events["waits"] == 0
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Lamb", "Prodigy", "Adafactor", "ScheduleFreeAdamW"])
+@pytest.mark.parametrize("storage", ["fp32", "bf16-4bit"])
+def test_offloaded_state_stays_on_the_host_and_gives_the_same_weights(name, storage, monkeypatch):
+    monkeypatch.setattr("ravine._engine.plan._TRANSFORMED_ELSEWHERE", 5000)
+    dtype, formats = STORAGES[storage]
+    offloaded, plain = (
+        RULES[name].build(on(LIKE_CUDA, dtype=dtype), offload=each, max_grad_norm=1.0, **formats)
+        for each in (True, False)
+    )
+    schedules = [torch.optim.lr_scheduler.ExponentialLR(each, 0.9) for each in (offloaded, plain)]
+    for step in range(4):
+        for schedule in schedules:
+            train(schedule.optimizer, [step])
+            schedule.step()
+        if step == 1:  # Each takes the other's checkpoint, and keeps its own place for the state.
+            saved = [each.state_dict() for each in (offloaded, plain)]
+            offloaded.load_state_dict(saved[1])
+            plain.load_state_dict(saved[0])
+    assert_follows(params_of(offloaded), params_of(plain), weights(dtype=dtype), 1e-5, flips=1e-3)
+    first = params_of(offloaded)[0]
+    sizes = [
+        each.numel() for each in offloaded.state[first].values() if torch.is_tensor(each) and not each.is_cpu
+    ]
+    assert sum(sizes) <= sum(first.shape)  # Adafactor's rows and columns
+
+
+def test_a_paged_name_offloads():
+    optimizer = ravine.create("paged_adamw_8bit", on(LIKE_CUDA), dialect="transformers")
+    assert optimizer.state[train(optimizer, 1)[0]]["exp_avg_codes"].is_cpu

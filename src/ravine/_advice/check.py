@@ -71,9 +71,7 @@ def check_config(config: TrainingConfig) -> list[Problem]:
             for problem in check(_Subject(family, values | options, config))
             if problem.kind not in known
         ]
-    # That state is not paged concerns ravine's memory, not the config's soundness.
-    notices = [str(notice) for notice in config.notices if "not paged" not in str(notice)]
-    problems += [Problem("warning", "ignored_setting", notice) for notice in notices]
+    problems += [Problem("warning", "ignored_setting", str(notice)) for notice in config.notices]
     return sorted(problems, key=lambda problem: problem.severity)
 
 

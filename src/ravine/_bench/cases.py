@@ -31,7 +31,7 @@ def _stepping_in_backward(params: list[torch.Tensor]) -> torch.optim.Optimizer:
 
 _ADAMW = ("torch foreach AdamW", "torch.compile AdamW")
 _LION, _LAMB = ("lion-pytorch", "optimi Lion"), ("timm Lamb", "torch-optimizer Lamb")
-_BF16 = torch.bfloat16
+_BF16, _SPARSE = torch.bfloat16, 512 / 200_000
 _8BIT, _4BIT = 2 * (1 + 2 / 32), 2 * (0.5 + 2 / 32)  # one state's codes and scales, read and written
 
 CASES = {
@@ -55,6 +55,9 @@ CASES = {
     "adamw-8bit": Case(
         partial(rules.AdamW, state_format="8bit"), 6 + 2 * _8BIT, ("bitsandbytes AdamW8bit",), _BF16
     ),
+    "adamw-8bit-offload": Case(
+        partial(rules.AdamW, state_format="8bit", offload=True), 6 + 2 * _8BIT, (), _BF16
+    ),
     "lion-8bit": Case(partial(rules.Lion, state_format="8bit"), 6 + _8BIT, ("bitsandbytes Lion8bit",), _BF16),
     "adamw-4bit": Case(partial(rules.AdamW, state_format="4bit"), 6 + 2 * _4BIT, (), _BF16),
     "lion-4bit": Case(partial(rules.Lion, state_format="4bit"), 6 + _4BIT, (), _BF16),
@@ -72,6 +75,13 @@ CASES = {
     "lamb-host": Case(rules.Lamb, 40, shapes="host"),
     "adamw-host-experts": Case(rules.AdamW, 28, shapes="host, experts"),
     "adamw-host-backward": Case(_stepping_in_backward, 28, shapes="host, whole iteration", in_backward=True),
+    # Here T is torch's SparseAdam, and 512 of 200,000 rows move.
+    "sparse-adam": Case(rules.SparseAdam, 28 * _SPARSE, shapes="sparse"),
+    "sparse-adam-8bit": Case(
+        partial(rules.SparseAdam, state_format="8bit"), (12 + 2 * _8BIT) * _SPARSE, shapes="sparse"
+    ),
+    "sparse-adagrad": Case(rules.Adagrad, 20 * _SPARSE, ("torch.optim.Adagrad",), shapes="sparse"),
+    "sparse-sgd": Case(rules.SGD, 12 * _SPARSE, ("torch.optim.SGD",), shapes="sparse"),
     "lion-eager": Case(partial(rules.Lion, backend="eager"), 20, _LION),
     "lamb-eager": Case(partial(rules.Lamb, backend="eager"), 40, _LAMB),
     "prodigy-eager": Case(partial(rules.Prodigy, backend="eager"), 48, ("prodigyopt",)),

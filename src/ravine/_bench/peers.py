@@ -46,6 +46,7 @@ class Peer(NamedTuple):
 
 _FUSED, _SMALL_LR = (("fused", True),), (("lr", 1e-4),)
 BASELINE = Peer("torch.optim", "AdamW", _FUSED)
+SPARSE_BASELINE = Peer("torch.optim", "SparseAdam")
 PEERS = {
     "torch fused AdamW": BASELINE,
     "torch foreach AdamW": Peer("torch.optim", "AdamW", (("foreach", True),)),

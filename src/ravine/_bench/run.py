@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ravine._bench.cases import case_named
-from ravine._bench.peers import BASELINE, peer_named
+from ravine._bench.peers import BASELINE, SPARSE_BASELINE, peer_named
 from ravine._bench.shapes import SHAPES, iterate, largest_model, workload
 from ravine._bench.timing import Stream, interleaved
 from ravine._demo.results import state_bytes
@@ -53,7 +53,9 @@ class Bench:
         )
         self._workload = functools.cache(lambda shapes, dtype: workload(shapes, dtype, device))
         self._baseline = functools.cache(
-            lambda shapes: BASELINE.build(self._workload(shapes, torch.float32).params)
+            lambda shapes: (SPARSE_BASELINE if shapes == "sparse" else BASELINE).build(
+                self._workload(shapes, torch.float32).params
+            )
         )
 
     def row(self, name: str) -> Row:

@@ -38,6 +38,7 @@ SHAPES: dict[str, Shapes] = {
     "lora": [(16, 768), (768, 16)] * 250,
     "lora, 10x tensors": [(16, 768), (768, 16)] * 2500,
     "lora, 10x weights": [(160, 768), (768, 160)] * 250,
+    "sparse": [(200_000, 64)],
     "host": [_SMALL] * 1000,
     "host, 10 tensors": [_SMALL] * 10,
     "host, experts": [_SMALL] * 500,
@@ -84,6 +85,11 @@ def workload(shapes: str, dtype: torch.dtype, device: torch.device) -> Workload:
         weight, grad = (torch.randn(shape, generator=generator, device=device) for _ in range(2))
         params.append(torch.nn.Parameter((0.02 * weight).to(dtype)))
         params[-1].grad = (1e-3 * grad).to(dtype)
+    if shapes == "sparse":  # 512 rows, as an embedding's backward pass leaves them
+        rows = torch.randint(len(params[0]), (1, 512), generator=generator, device=device)
+        params[0].grad = torch.sparse_coo_tensor(
+            rows, grad[:512].to(dtype), grad.shape, check_invariants=False
+        )
     if shapes == "host, experts":
         return Workload(params, partial(_route, params, [param.grad for param in params], random.Random(0)))
     return Workload(params)

@@ -69,9 +69,8 @@ def bench(
         return
     runner = Bench(target, model, seconds, peers, target.type == "cuda" if compiled is None else compiled)
     progress = Console(stderr=True)
-    rows = [
-        runner.row(case) for case in track(cases or all_cases(), "Timing", console=progress, transient=True)
-    ]
+    with user_errors():
+        rows = list(map(runner.row, track(cases or all_cases(), "Timing", console=progress, transient=True)))
     started = {} if cases else {name: first_step_seconds(name, target) for name in _STARTED}
     processor = torch.cuda.get_device_name(target) if target.type == "cuda" else platform.machine()
     machine = f"{processor}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"

@@ -126,8 +126,6 @@ def choose(name: str, table: Dialect, given: Mapping[str, Any]) -> Choice:
     notices: list[Warning] = []
     if recipe.fixed_step_lr:
         notices += _settle_adafactor_lr(recipe, options)
-    if recipe.paged:
-        notices.append(UserWarning("The optimizer's state is not paged: ravine keeps it beside the weights."))
     if recipe.successor:
         notices.append(FutureWarning(f"The name {name!r} is deprecated. Use {recipe.successor!r}."))
     return Choice(name, recipe, parse_options(recipe.rule, options), tuple(notices), doctor)

@@ -42,7 +42,7 @@ class _Registered(Mapping[str, Recipe]):
 
 
 OWN = _Registered()
-NATIVE = Dialect(OWN, lacking={"adabelief": "adamw", "asgd": "sgd", "lars": "lamb", "sparseadam": "adam"})
+NATIVE = Dialect(OWN, lacking={"adabelief": "adamw", "asgd": "sgd", "lars": "lamb"})
 
 
 _FUSING = Dialect({"fused": FUSED})
@@ -113,7 +113,7 @@ def _search(name: str, folded: str, table: Dialect) -> Recipe | None:
             )
         if recipe and (state_format is None or _takes_suffix(recipe)):
             recipe = recipe.using(state_format=state_format) if state_format else recipe
-            return replace(recipe, paged=recipe.paged or paged)
+            return recipe.using(offload=True) if paged and "offload" in rule_defaults(recipe.rule) else recipe
     return None
 
 

@@ -22,7 +22,6 @@ class Recipe:
     rule: type[RuleOptimizer]
     options: Mapping[str, Any] = field(default_factory=dict)
     translations: Mapping[str, Translation] = field(default_factory=dict)
-    paged: bool = False
     # The name to use instead, if this one is deprecated.
     successor: str | None = None
     # ai-toolkit's treatment of the rules whose lr is a multiplier.

@@ -17,7 +17,7 @@ from ravine._demo.training import Run
 
 SEEDS = 3
 # Of the baseline's steps.
-SHARES, FIRST_SHARE = (0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.75, 0.9, 1.0), 0.5
+SHARES, FIRST_SHARE = (0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.75, 0.9, 1.0), 0.5
 # With one refresh of SOAP's bases.
 MEMORY_STEPS = 12
 

@@ -76,6 +76,7 @@ class Bucket:
         self.sizes = {axis: np.array([m.layout.global_size(axis) for m in members], float) for axis in AXES}
         self.scratch = {a.name: self.slab(a) for a in self.program.scratch if a.space is not Space.ELEMENTS}
         self.backends: set[str] = set()
+        self.copies_state = False
         self.launches: dict[Stage, list[Launch]] = {}
 
         self._params = [member.param for member in members]
@@ -107,6 +108,7 @@ class Bucket:
             self.backends.add(name)
             launches[stage].append(launch)
         self.launches = launches
+        self.copies_state = layouts[0].is_offloaded and self.backends != {"triton"}
 
     def gather(self, active: Active, grads: Sequence[Any], states: Sequence[StateDict]) -> Gathered:
         """What is missing comes as None, for `changed` to find."""

@@ -15,7 +15,14 @@ from ravine._engine.program import Program, program_for
 from ravine._engine.trace import Options, Trace, Traits, Variant
 from ravine._expressions.expr import Expr, Space, Stored
 from ravine._expressions.kernel import Grid
-from ravine._formats.roles import SMALLEST_CODED_TENSOR, Role, block_size, precision
+from ravine._formats.roles import (
+    BLOCKS,
+    SMALLEST_CODED_BY_ROWS,
+    SMALLEST_CODED_TENSOR,
+    Role,
+    block_size,
+    precision,
+)
 
 Rule = Callable[[Trace, Options], Expr]
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -62,13 +69,20 @@ class Layout:
         self.precision = precision(self._dtypes[0])
         variant = Variant(rule, traits, *self._dtypes, ndim=min(max(param.ndim, 1), 3), block=0)
         self.program: Program = program_for(variant)
+        options, size = dict(traits), math.prod(self.shape)
+        self.sharding = sharding.Sharding(param) if sharding.is_sharded(param) else None
         self.possible_block, self.block = block_size(self.shape, self.program.is_factored), 0
-        self.is_large = math.prod(self.shape) >= SMALLEST_CODED_TENSOR
-        if dict(traits)["state_format"] in ("8bit", "4bit") and self.is_large:
+        self.is_coded_by_rows = bool(self.possible_block) and size >= SMALLEST_CODED_BY_ROWS
+        # Blocks may run through the whole tensor where nothing needs its rows apart.
+        self.is_flat = param.ndim > 1 and not (
+            self.possible_block or self.sharding or self.program.is_factored or options.get("sparse")
+        )
+        self.possible_block = BLOCKS[0] if self.is_flat else self.possible_block
+        is_large = self.is_coded_by_rows if self.sharding else size >= SMALLEST_CODED_TENSOR
+        if options["state_format"] in ("8bit", "4bit") and is_large:
             self.program = program_for(variant._replace(block=self.possible_block))
             self.block = self.possible_block if self.program.quantized else 0
 
-        self.sharding = sharding.Sharding(param) if sharding.is_sharded(param) else None
         if self.is_complex and (self.sharding or self.program.is_factored or self.program.has_transforms):
             raise TypeError(
                 f"A parameter of shape {tuple(param.shape)} is complex, and so cannot be sharded or treated "
@@ -76,6 +90,7 @@ class Layout:
             )
         part = sharding.local(param)
         self.local_shape, self.device = (*part.shape, *pair), part.device
+        self.is_offloaded = bool(options.get("offload")) and self.device.type not in ("cpu", "meta")
         # Such a weight is copied to plain memory for each step, and back.
         self.is_staged = not holds_its_values(part)
         part = torch.empty(self.local_shape, device="meta") if self.is_staged else as_real(part)
@@ -118,6 +133,12 @@ class Layout:
                 own.device = self.device
                 yield name, own
 
+    def device_of(self, array: Stored) -> torch.device:
+        return torch.device("cpu") if self.is_offloaded and array.space is Space.ELEMENTS else self.device
+
+    def is_pinned(self, array: Stored) -> bool:
+        return self.device.type == "cuda" and self.device_of(array) != self.device
+
     def of(self, state: str) -> "Layout":
         return self.matrix_states.get(state, self)
 
@@ -129,7 +150,16 @@ class Layout:
     def facts(self) -> tuple[Any, ...]:
         """Two layouts that have the same facts can share a row of a kernel's table."""
         cuts = self.sharding and (self.sharding.cuts, self.sharding.split)
-        return self.program, self.shape, self.device, self.order, self.is_fusable, self.is_staged, cuts
+        return (
+            self.program,
+            self.shape,
+            self.device,
+            self.order,
+            self.is_flat,
+            self.is_fusable,
+            self.is_staged,
+            cuts,
+        )
 
     def check_cuts(self, remedy: str) -> None:
         """Refuses shards that narrow state cannot follow."""
@@ -157,6 +187,8 @@ class Layout:
             )
 
     def _packed(self, shape: Sequence[int], span: int) -> tuple[int, ...]:
+        if self.is_flat:
+            return (-(-math.prod(shape) // span),)
         if self.shape[-1] % self.possible_block == 0:
             return (*shape[:-1], shape[-1] // span)
         return shape[0], math.prod(shape[1:]) // span

@@ -48,7 +48,7 @@ class Batch(NamedTuple):
 
 
 def _waves(members: Iterable[Member], replicas: int) -> Iterator[tuple[int, int]]:
-    """Each place's wave. A wave is transformed at once: like shapes, and enough for each rank to
+    """Each place's wave. A wave is transformed or copied at once: like shapes, and enough for each rank to
     have some."""
     wave = size = count = 0
     for member in sorted(members, key=lambda member: member.layout.shape):
@@ -69,7 +69,7 @@ def _bucketed(members: Sequence[Member], batch: Batch, replicas: Replicas | None
     backends = [dict(traits)["backend"] for traits in batch.traits]
     waves = dict(
         _waves(
-            (each for each in members if each.layout.program.has_transforms),
+            (each for each in members if each.layout.program.has_transforms or each.layout.is_offloaded),
             replicas.ranks if replicas else 1,
         )
     )
@@ -138,9 +138,18 @@ class Plan:
         self._footprints = Footprints(len(batch.params))
         self._rounds: dict[tuple[Bucket, ...], list[list[tuple[int, Stage]]]] = {}
         devices = {bucket.device for bucket in self.buckets}
+        self._offloading = {
+            m.layout.device for m in members if m.layout.is_offloaded and m.layout.device.type == "cuda"
+        }
         self._device_types = {device.type: device for device in devices}
         self._streams = [StreamOrder(device) for device in devices if device.type == "cuda"]
         self._sums_stay_on_device = batch.capturable or list(self._device_types) != ["cpu"]
+
+    def wait_for_offloaded_state(self) -> None:
+        """The host may read or edit it as soon as the step has returned."""
+        for device in self._offloading:
+            if not is_capturing(device.type):
+                torch.cuda.synchronize(device)
 
     def captured_device(self) -> torch.device | None:
         """The device whose work is being recorded in a graph, if any."""

@@ -45,7 +45,8 @@ def _fits(value: Any, array: Stored, layout: Layout) -> bool:
         and sharding.is_sharded(value) == bool(layout.sharding and layout.dims(array))
         and list(sharding.cuts_of(value).values()) == _cuts(array, layout)
         and part.shape == layout.array_shape(array, layout.local_shape)
-        and (part.dtype, part.device) == (torch_dtype(array), layout.device)
+        and (part.dtype, part.device) == (torch_dtype(array), layout.device_of(array))
+        and (not layout.is_pinned(array) or part.is_pinned() or not part.numel())
         and not (is_freed(part) or part.is_inference() or part.requires_grad)
         and (is_plain(part) or not layout.is_fusable)
         and _is_laid_out(part, array, layout)
@@ -61,7 +62,13 @@ def is_ready(state: Mapping[str, Any], layout: Layout) -> bool:
 
 def _allocate(array: Stored, layout: Layout) -> Tensor:
     order = layout.order if array.space is Space.ELEMENTS else None
-    return zeros(layout.array_shape(array, layout.local_shape), order, torch_dtype(array), layout.device)
+    return zeros(
+        layout.array_shape(array, layout.local_shape),
+        order,
+        torch_dtype(array),
+        layout.device_of(array),
+        layout.is_pinned(array),
+    )
 
 
 def _own_part(value: Any, array: Stored, layout: Layout) -> Tensor:
@@ -88,7 +95,7 @@ def _own_part(value: Any, array: Stored, layout: Layout) -> Tensor:
         )
     if layout.sharding and not cuts:
         part = layout.sharding.own_part(part, layout.dims(array))
-    return (part.to_dense() if part.is_sparse else part).to(layout.device)
+    return (part.to_dense() if part.is_sparse else part).to(layout.device_of(array))
 
 
 def _saved_format(state: Mapping[str, Any], name: str, layout: Layout) -> roles.Format | None:
@@ -197,3 +204,14 @@ def copy_weights(state: StateDict, layout: Layout, weight: Tensor, names: Any = 
     for name, (role, *_) in layout.states.items():
         if role is Role.WEIGHTS and (names is None or name in names):
             as_real(sharding.local(state[name])).copy_(as_real(weight).detach())
+
+
+def in_floats_unless_by_rows(state: Mapping[str, Any], layout: Layout) -> StateDict:
+    """Decodes what a shard, and format 1, would not have quantized. A distributed checkpoint then has the
+    same keys on any number of ranks, and in every release."""
+    result = named.stored(state)
+    for name in layout.states:
+        if f"{name}_codes" in result and not layout.of(name).is_coded_by_rows:
+            result |= _converted(result, name, layout, Float(layout.precision))
+            del result[f"{name}_codes"], result[f"{name}_scales"]
+    return result

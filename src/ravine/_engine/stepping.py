@@ -1,5 +1,6 @@
 """One step of a bucket: each stage's numbers, its launches, and the torch code between them."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from ravine._backends.interface import Active, Scalar
 from ravine._engine import batches, collectives
 from ravine._engine.bucket import Bucket, Gathered
 from ravine._engine.host import leaves_of
+from ravine._engine.offload import copied_to_device
 from ravine._engine.program import Stage
 from ravine._engine.state import copy_weights
 from ravine._engine.trace import Transform
@@ -25,6 +27,7 @@ class GroupValues(Protocol):
 
 Groups = Mapping[int, GroupValues]  # by the group's number
 NextValues = Callable[[], Mapping[int, Mapping[str, Any]]]  # the running values that the step changes
+_AS_THEY_ARE = contextlib.nullcontext()
 
 
 class _Leaves(dict[tuple[Any, ...], Scalar]):
@@ -95,8 +98,9 @@ class BucketStep:
             arrays[array.name] = bucket.slab(array)
         scalars = stage.host(self._leaves, bucket.upload)
         operands = [arrays[array.name] for array in stage.arrays]
-        for launch in bucket.launches[stage]:
-            launch(operands, scalars, self._active)
+        with copied_to_device(bucket, stage, operands, self._active) if bucket.copies_state else _AS_THEY_ARE:
+            for launch in bucket.launches[stage]:
+                launch(operands, scalars, self._active)
         for array, function in stage.transforms:
             self._transform(array, function)
 

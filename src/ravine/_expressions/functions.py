@@ -70,6 +70,11 @@ def block_max(x: Expr) -> Expr:
     return apply("block_max", x)
 
 
+def block_count(condition: Expr) -> Expr:
+    """For how many elements of each block the condition holds."""
+    return Expr("block_count", (condition,), "int", condition.space)
+
+
 def size(axes: Space = Space.ELEMENTS) -> Expr:
     """The global number of positions along these axes."""
     count = lift(1)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from ravine._expressions.expr import Kind
 
+BLOCK_OPERATIONS = ("block_max", "block_count")
+
 
 class Access(enum.Enum):
     """Which entry of an array belongs to the position (matrix, row, column)."""
@@ -22,7 +24,7 @@ class Operand(NamedTuple):
 
     def entries(self, grid: "Grid") -> int:
         return {
-            Access.EACH: grid.size // (2 if self.dtype == "uint4" else self.span),
+            Access.EACH: -(-grid.size // (2 if self.dtype == "uint4" else self.span)),
             Access.ROW: grid.matrices * grid.rows,
             Access.COLUMN: grid.matrices * grid.columns,
             Access.TENSOR: 1,
@@ -52,7 +54,7 @@ class Kernel(NamedTuple):
 
     @property
     def block(self) -> int:
-        """The block size of narrow state, or 1. Every row of the grid is a whole number of blocks."""
+        """The block size of narrow state, or 1. Only a grid of one row may end in part of a block."""
         return max(operand.span for operand in self.operands)
 
     def targets(self, op: str) -> list[int]:

@@ -7,7 +7,16 @@ is not finite, so none of its values comes back finite.
 from dataclasses import dataclass
 
 from ravine._expressions.expr import Expr, Stored, load, where
-from ravine._expressions.functions import at_least, at_most, block_max, from_bits, to_bits, to_float, to_int
+from ravine._expressions.functions import (
+    at_least,
+    at_most,
+    block_count,
+    block_max,
+    from_bits,
+    to_bits,
+    to_float,
+    to_int,
+)
 from ravine._formats.floats import INFINITY, MAGNITUDE, SIGN
 
 _OCTAVE = 1 << 23
@@ -94,3 +103,58 @@ class Linear:
         # A value far below the first code would, once in a while, become a step far above its own.
         fixed = where(abs(fixed) >= 65536 / 64, fixed, 0)
         return (to_int(fixed) + (self._middle << 16) + (noise >> 16)) >> 16, scale
+
+
+# A 4-bit code spans too few octaves for a block with an outlier channel: the other values would all round to
+# zero or to the lowest code, and their weights would hardly move. Such a block takes powers of four instead,
+# and says so by the sign of its scale.
+_POWER_OF_4 = 0x7F000000
+
+
+def _power_of_4_above(bits: Expr) -> Expr:
+    return at_least((bits + (2 * _OCTAVE - 1)) & _POWER_OF_4, 32 * _OCTAVE)
+
+
+def _in_powers_of_4(size: Expr, scale: Expr, top: int, noise: Expr) -> Expr:
+    """Rounds to 0 or a power of four, without bias, and gives its number: `top` for the scale's."""
+    moved = size * from_bits((255 + 2 * top) * _OCTAVE - scale)  # so that number 1 is 8.0, exponent 130
+    gap = where(moved < 8, 8, 3 * from_bits(to_bits(moved) & _POWER_OF_4))
+    raised = moved + to_float(noise >> 16) * 2.0**-16 * gap
+    return where((raised < 8) | (moved < 8 / 64), 0, (to_bits(raised) >> 24) - 64)
+
+
+def _from_powers_of_4(number: Expr, scale: Expr, top: int) -> Expr:
+    return from_bits(number << 24) * 2.0 ** (127 - 2 * top) * abs(scale)
+
+
+class Linear4(Linear):
+    def decode(self, name: str) -> Expr:
+        code, scale = map(load, self.arrays(name))
+        size = _from_powers_of_4(at_least(code - 8, 8 - code), scale, 7)
+        return where(scale < 0, where(code < 8, -size, size), super().decode(name))
+
+    def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
+        bits = to_bits(x) & MAGNITUDE
+        largest = at_most(block_max(bits), INFINITY)
+        has_outlier = block_count((bits > 0) & (bits < largest - 4 * _OCTAVE)) > self.block * 5 // 8
+        scale = _power_of_4_above(largest)
+        number = _in_powers_of_4(from_bits(bits), scale, 7, noise)
+        wide = where(x < 0, 8 - number, 8 + number), -from_bits(scale)
+        has_outlier &= largest < 252 * _OCTAVE
+        return tuple(where(has_outlier, *pair) for pair in zip(wide, super().encode(x, noise), strict=True))
+
+
+class Logarithmic4(Logarithmic):
+    def decode(self, name: str) -> Expr:
+        code, scale = map(load, self.arrays(name))
+        return where(scale < 0, _from_powers_of_4(code, scale, 15), super().decode(name))
+
+    def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
+        bits = to_bits(abs(x))
+        largest = at_most(block_max(bits), INFINITY)
+        has_outlier = block_count((bits > 0) & (bits < largest - 12 * _OCTAVE)) > self.block // 4
+        scale = _power_of_4_above(largest)
+        number = where(bits == 0, 0, at_least(_in_powers_of_4(abs(x), scale, 15, noise), 1))
+        has_outlier &= largest < 252 * _OCTAVE
+        wide = number, -from_bits(scale)
+        return tuple(where(has_outlier, *pair) for pair in zip(wide, super().encode(x, noise), strict=True))

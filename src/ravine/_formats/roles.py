@@ -7,13 +7,14 @@ from functools import partial
 from typing import Protocol
 
 from ravine._expressions.expr import Expr, Stored
-from ravine._formats.codes import Linear, Logarithmic
+from ravine._formats.codes import Linear, Linear4, Logarithmic, Logarithmic4
 from ravine._formats.floats import Compensated, Float, is_16_bit
 
 STATE_FORMATS = ("auto", "fp32", "bf16", "8bit", "4bit")
 WEIGHT_ROUNDINGS = ("stochastic", "nearest", "compensated")
 BLOCKS = (32, 16)
-SMALLEST_CODED_TENSOR = 4096
+# Smaller matrices keep float state. The second holds for shards and in distributed checkpoints.
+SMALLEST_CODED_TENSOR, SMALLEST_CODED_BY_ROWS = 2048, 4096
 
 
 class Format(Protocol):
@@ -49,9 +50,9 @@ def _bf16(block: int) -> Format:
 
 
 _CODES: dict[Role, dict[str, _Code]] = {
-    Role.AVERAGE: {"8bit": _SIGNED_8, "4bit": partial(Linear, 4)},
+    Role.AVERAGE: {"8bit": _SIGNED_8, "4bit": partial(Linear4, 4)},
     Role.SLOW_AVERAGE: {"8bit": _LINEAR_8, "4bit": _LINEAR_8},
-    Role.SQUARES: {"8bit": _UNSIGNED_8, "4bit": partial(Logarithmic, 4, 0, False)},
+    Role.SQUARES: {"8bit": _UNSIGNED_8, "4bit": partial(Logarithmic4, 4, 0, False)},
     Role.ACCUMULATOR: {"8bit": _UNSIGNED_8, "4bit": _UNSIGNED_8},
     Role.PEAK: {"8bit": _bf16, "4bit": _bf16},
     Role.GRADIENT: {"8bit": _bf16, "4bit": _bf16},
@@ -59,9 +60,9 @@ _CODES: dict[Role, dict[str, _Code]] = {
 
 
 def block_size(shape: Sequence[int], within_last_dimension: bool = False) -> int:
-    """The block for a tensor of this global shape, or 0 if it can only have float state.
+    """The block for a tensor of this global shape, or 0 if every block size would cross a row of dimension 0.
 
-    No block crosses a row of dimension 0, so that codes shard like the weights.
+    Blocks within rows shard like the weights.
     """
     if len(shape) < 2:
         return 0

@@ -26,7 +26,7 @@ _STEPS = "ravine_steps"
 
 
 class FusedSteps(Optimizer):
-    """Comes before the optimizer's own class."""
+    """The methods that replace those of the optimizer's own class."""
 
     _original: ClassVar[type[Optimizer]]
     _route, _kind = None, "other"
@@ -72,7 +72,7 @@ class FusedSteps(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As the original class saves it, so quantized state is decoded."""
-        saved, fusion = super().state_dict(), self._fusion
+        saved, fusion = self._original.state_dict(self), self._fusion
         for key, param in zip(
             (key for group in saved["param_groups"] for key in group["params"]), params_of(self), strict=True
         ):
@@ -87,7 +87,7 @@ class FusedSteps(Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
+        self._original.load_state_dict(self, state_dict)
         self._fusion.clock.steps = (
             max([int(group.pop(_STEPS, 0)) for group in self.param_groups], default=0)
             or self._fusion.clock.steps
@@ -133,12 +133,10 @@ def _class_for(cls: type[Optimizer]) -> type[Optimizer]:
         for name in own
         if inspect.isfunction(method := inspect.getattr_static(cls, name))
     }
-    qualified = f"fuse.<locals>.{cls.__name__}"
-    return type(
-        cls.__name__,
-        (FusedSteps, cls),
-        methods | {"_original": cls, "__qualname__": qualified, "__doc__": cls.__doc__},
-    )
+    methods |= {name: method for name, method in vars(FusedSteps).items() if inspect.isfunction(method)}
+    names = {"__qualname__": f"fuse.<locals>.{cls.__name__}", "__doc__": cls.__doc__}
+    # Python only lets an object change to a class whose first base gives the same memory layout.
+    return type(cls.__name__, (cls, FusedSteps), methods | names | {"_original": cls})
 
 
 def _install(optimizer: Any, options: Mapping[str, Any], roles: Mapping[str, Role]) -> None:

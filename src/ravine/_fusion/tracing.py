@@ -184,7 +184,7 @@ def trace(
     ]
     twin = twins.twin_of(optimizer, cls, members, {weight: state for weight, state in pairs if state})
     try:
-        with torch.no_grad(), recorder:
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), recorder:
             call(twin)
     except Exception as error:
         raise _located(error) from None

@@ -19,7 +19,8 @@ from ravine._fusion.kernels import Fusion
 from ravine._fusion.standins import UnfusableError
 from ravine._fusion.tracing import copied
 
-_STEPS, _TOLERANCE = 7, 2e-3
+# The second is for an original that rounds its state to 16 bits, where the kernels do not.
+_STEPS, _TOLERANCE, _ROUNDED_TOLERANCE = 7, 2e-3, 3e-2
 _LONGEST, _SHAPES_A_GROUP = 24, 2
 _PLAIN = {"state_format": "auto", "weight_rounding": "nearest", "backend": "eager", "max_grad_norm": None}
 
@@ -80,16 +81,14 @@ def _give_gradients(twin: Optimizer, step: int) -> list[Tensor]:
     return params
 
 
-def _check_close(what: str, actual: Any, expected: Any, start: Any = 0) -> None:
+def _check_close(what: str, actual: Any, expected: Any, tolerance: float, start: Any = 0) -> None:
     if not isinstance(expected, Tensor | float) or not isinstance(actual, Tensor | float):
         is_close = not isinstance(expected, int | str) or actual == expected
     else:
         actual, expected = (torch.as_tensor(each).detach().double().flatten() for each in (actual, expected))
         # Beyond fp32's rounding; a last bit can also turn the sign of an element's step.
         error = ((actual - expected).abs() - 1e-6 * expected.abs()).clamp(min=0).sort().values
-        is_close = bool(
-            error[: math.ceil(0.99 * len(error))].norm() <= _TOLERANCE * (expected - start).norm()
-        )
+        is_close = bool(error[: math.ceil(0.99 * len(error))].norm() <= tolerance * (expected - start).norm())
     if not is_close:
         raise UnfusableError(
             f"gives another {what} than its fused form does on small tensors, perhaps from a count or a sum "
@@ -112,7 +111,7 @@ def tried_roles(optimizer: Optimizer, cls: type[Optimizer]) -> dict[str, Role]:
             actual, expected = _give_gradients(fused, number), _give_gradients(plain, number)
             fusion.prepare(fused, step)()
             try:
-                step(plain)
+                torch.compiler.set_stance("force_eager")(step)(plain)
             except Exception as error:
                 raise UnfusableError(
                     f"fails on small tensors, so there is nothing to check against ({error!r})"
@@ -120,13 +119,15 @@ def tried_roles(optimizer: Optimizer, cls: type[Optimizer]) -> dict[str, Role]:
     if random.getstate() != drawn:
         random.setstate(drawn)
         raise UnfusableError("draws random numbers")
+    is_rounded = any(dtype.itemsize == 2 for _, dtype in fusion.known.values())
+    tolerance = _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
     for ours, theirs, first in zip(actual, expected, start, strict=True):
-        _check_close("weight", ours, theirs, first)
+        _check_close("weight", ours, theirs, tolerance, first)
         for name, value in plain.state[theirs].items():
-            _check_close(f"state {name!r}", fused.state[ours].get(name), value)
+            _check_close(f"state {name!r}", fused.state[ours].get(name), value, tolerance)
     for ours, theirs in zip(
         [vars(fused), *fused.param_groups], [twins.attributes(plain), *plain.param_groups], strict=True
     ):
         for name, value in theirs.items():
-            _check_close(repr(name), ours.get(name), value)
+            _check_close(repr(name), ours.get(name), value, _TOLERANCE)
     return fusion.found_roles

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ravine._engine import named, state
+from ravine._engine.callers import frames_in
 from ravine._engine.counts import checked
 from ravine._engine.state import StateDict
 from ravine._optimizer import added, regrouping, validation
@@ -20,8 +21,9 @@ from ravine._torch import tree_map
 
 # Both are group keys, since distributed checkpoint drops every other top-level entry.
 RULE_KEY, VERSION_KEY = "ravine_rule", "ravine_format"
-FORMAT_VERSION = 1
-_KEPT_FROM_LIVE = ("state_format", "backend")
+# 2: a 4-bit block may have a negative scale, and blocks may cross rows. It reads all of format 1 as it is.
+FORMAT_VERSION = 2
+_KEPT_FROM_LIVE = ("state_format", "backend", "offload")
 
 
 class Restored(NamedTuple):
@@ -37,8 +39,16 @@ def most_steps(states: Iterable[Mapping[str, Any]]) -> int:
 
 def in_saved_form(optimizer: Any, saved: dict[str, Any]) -> None:
     """Counts and options become plain numbers, also where a step keeps them in tensors."""
+    is_distributed = any(frames_in("torch.distributed.checkpoint.state_dict"))
+    owners = {
+        key: (param, live)
+        for group, live in zip(saved["param_groups"], optimizer.param_groups, strict=True)
+        for key, param in zip(group["params"], live["params"], strict=True)
+    }
     for key, own in saved["state"].items():
         if isinstance(own, dict) and "step" in own:
+            if is_distributed and any(str(name).endswith("_codes") for name in own):
+                own = state.in_floats_unless_by_rows(own, optimizer._layout(*owners[key]))
             saved["state"][key] = named.stored(own) | {"step": int(own["step"])}
     usual = most_steps(saved["state"].values())
     steps = {added.STEPS: int(optimizer._clock.steps) or usual}
@@ -117,6 +127,13 @@ def restore(optimizer: DescribedOptimizer, saved: Mapping[str, Any]) -> Restored
         for key, param in zip(saved_group["params"], live["params"], strict=True):
             if own := foreign.state(key, param, group) if foreign else saved["state"].get(key):
                 own, layout = named.stored(own), optimizer._layout(param, group)
+                if (
+                    layout.sharding
+                    and not layout.possible_block
+                    and any(str(name).endswith("_codes") for name in own)
+                ):
+                    whole_param = torch.empty(param.shape, dtype=param.dtype)  # Its blocks cross rows.
+                    own = state.in_floats_unless_by_rows(own, optimizer._layout(whole_param, group))
                 validation.check_keys(
                     own, layout, None if saved_format == group["state_format"] else saved_format
                 )

@@ -135,6 +135,9 @@ SHARED: dict[str, Option] = {
         "Decays a weight only where the update also shrinks it (arXiv 2510.12402), and decouples the decay.",
         added_later=True,
     ),
+    "offload": option(
+        False, "Keeps the state in pinned host memory rather than on the GPU.", added_later=True
+    ),
 }
 # Arguments of other packages' signatures that are checked and then dropped: `backend` does their job.
 _NO_EFFECT = "Accepted for compatibility, and without effect."

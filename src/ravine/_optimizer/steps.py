@@ -40,6 +40,7 @@ from ravine._optimizer.settings import (
     check_shared,
     params_of,
 )
+from ravine._optimizer.sparse import SparseSteps
 from ravine._torch import disable_dynamo, is_traced
 
 TORN = (
@@ -49,6 +50,7 @@ TORN = (
 
 
 class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
+    _takes_sparse = False
     _left_out: LeftOutWatch | None = None
     _all_groups: list[Group]  # also while a wrapper has put some of them in the place of `param_groups`
     profile_hook_step = staticmethod(hooked_when_observed)
@@ -90,6 +92,7 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
         self._batch = Batch([], [], [], False)
         self._lock = threading.Lock()  # Each GPU's backward hooks run on a thread of their own.
         self._places = {}
+        self._sparse = SparseSteps()
         self._early = EarlySteps()
         self._is_torn = self._has_ended_itself = False
 
@@ -147,7 +150,14 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
             self._left_out.on_step(self)
         if self._backward:
             self._backward.on_step(self, self._early.values, settings)
-        plan, gathered = self._planner.prepare(self._batch, self.state)
+        if self._takes_sparse:
+            with self._sparse.gathered(self, self._batch) as batch:
+                self._step_batch(batch, settings)
+        else:
+            self._step_batch(self._batch, settings)
+
+    def _step_batch(self, batch: Batch, settings: dict[int, GroupSettings]) -> None:
+        plan, gathered = self._planner.prepare(batch, self.state)
         if gathered or not self._has_ended_itself:
             self._run(plan, gathered, settings, is_whole_step=True)
         self._has_ended_itself = False
@@ -213,6 +223,7 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
                     self._early = EarlySteps()
             self._is_torn = was_torn
         if is_whole_step:
+            plan.wait_for_offloaded_state()
             self._after_step()
 
     def _end_step(self) -> None:
@@ -267,6 +278,12 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
             grads = {
                 place: grad for place, p in zip(places, params, strict=True) if (grad := p.grad) is not None
             }
+            if (
+                self._takes_sparse
+                and any(grad.is_sparse for grad in grads.values())
+                and dict(self._batch.traits[0])["sparse"] == "lazy"
+            ):
+                raise ValueError(f"{self._name} takes sparse gradients only in step(), not one at a time.")
             self._run(
                 *self._planner.prepare_some(self._batch, grads, self.state), settings, is_whole_step=False
             )

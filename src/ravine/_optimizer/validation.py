@@ -68,7 +68,12 @@ def check_keys(saved: Mapping[str, Any], layout: Layout, saved_format: str | Non
     # Distributed checkpoint fills in the live optimizer's tensors, and leaves those that the file lacks
     # as they are. Their zeros must not pass for saved state.
     for name, (role, *_) in layout.states.items():
-        if saved_format and role is not None and role is not Role.WEIGHTS and layout.of(name).is_large:
+        if (
+            saved_format
+            and role is not None
+            and role is not Role.WEIGHTS
+            and layout.of(name).is_coded_by_rows
+        ):
             arrays = roles.state_format(role, saved_format, "float32", layout.of(name).possible_block).arrays(
                 name
             )
@@ -90,8 +95,11 @@ def check_values(saved: Mapping[str, Any], layout: Layout) -> bool:
         if value := state.held(saved, name, layout):
             floats = value.parts[-1]  # of codes, their scales
             is_nan = (smallest := _smallest(floats)) != smallest
-            if (not is_signed or len(value.parts) > 1) and (
-                smallest < 0 or (is_nan and bool((floats < 0).any()))
+            is_4_bit = value.format.arrays(name)[0].dtype == "uint4"  # whose scale's sign is a flag
+            if (
+                not is_4_bit
+                and (not is_signed or len(value.parts) > 1)
+                and (smallest < 0 or (is_nan and bool((floats < 0).any())))
             ):
                 raise ValueError(
                     f"The checkpoint's {name!r} for a parameter of shape {layout.shape} has negative values, "

@@ -22,6 +22,7 @@ class Adagrad(
     kind="adagrad",
     signature="lr lr_decay weight_decay initial_accumulator_value eps foreach * maximize differentiable "
     "fused",
+    sparse=lambda group: None if group["weight_decay"] else "same",
     lr=1e-2,
 ):
     """Adagrad (Duchi et al., JMLR 2011), with the arguments of `torch.optim.Adagrad`.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ravine import rules
 from ravine.rules import Expr, Step, at_least, at_most, option, running, sqrt, where
@@ -24,13 +25,28 @@ class Averaging(rules.Optimizer):
     def _set_mode(self, training: bool) -> None:
         for group in self.param_groups:
             if group["train_mode"] != training:
-                beta1 = float(group["betas"][0])
                 for param in group["params"]:
                     if self.state.get(param, {}).get("step"):
-                        wide = torch.promote_types(param.dtype, torch.float32)
-                        z = self.state[param]["z"].to(wide)
-                        param.copy_(param.to(wide).lerp(z, 1 - beta1 if training else 1 - 1 / beta1))
+                        _move(param, self.state[param], float(group["betas"][0]), training)
                 group["train_mode"] = training
+
+
+def _move(param: Tensor, state: dict[str, Any], beta1: float, training: bool) -> None:
+    """16-bit weights would come back from the average rounded, so until then the state keeps the
+    difference."""
+    wide = torch.promote_types(param.dtype, torch.float32)
+    z = state["z"].to(param.device, wide)
+
+    def for_training(weights: Tensor) -> Tensor:
+        return weights.to(wide).lerp(z, 1 - beta1).to(param.dtype)
+
+    if training:
+        param.copy_(for_training(param) + state.pop("eval_residual", 0))
+        return
+    average = param.to(wide).lerp(z, 1 - 1 / beta1).to(param.dtype)
+    if param.dtype.itemsize == 2:
+        state["eval_residual"] = param - for_training(average)
+    param.copy_(average)
 
 
 def check_training(groups: Iterable[dict[str, Any]]) -> None:

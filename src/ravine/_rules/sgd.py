@@ -34,6 +34,7 @@ class SGD(
     kind="sgd",
     signature="lr momentum dampening weight_decay nesterov * maximize foreach differentiable fused",
     check=_check,
+    sparse=lambda group: None if group["momentum"] or group["weight_decay"] else "same",
 ):
     """SGD with momentum, with the arguments of `torch.optim.SGD`.
 

@@ -28,7 +28,9 @@ def _arguments(function: Function, *first: str) -> list[inspect.Parameter]:
 class Chain:
     """An argument with a declaration as its default brings that in; one without a default refers to one."""
 
-    def __init__(self, transforms: Sequence[Function], advance: Function | None) -> None:
+    def __init__(
+        self, transforms: Sequence[Function], advance: Function | None, sparse: Function | None
+    ) -> None:
         self._transforms, self._advance = transforms, advance
         self._takes = {each: _arguments(each, "x", "update") for each in transforms}
         self._takes |= {advance: _arguments(advance, "total")} if advance else {}
@@ -43,6 +45,7 @@ class Chain:
         self._switches = {
             name: each.decide for name, each in self.declared.items() if isinstance(each, Switch)
         }
+        self._switches |= {"sparse": sparse} if sparse else {}
 
     def _declare(self, name: str, declaration: Any, place: str) -> None:
         if not isinstance(declaration, Option | Running | Switch):

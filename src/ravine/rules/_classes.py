@@ -53,6 +53,9 @@ class Optimizer(MonitorMetrics, RuleOptimizer):
             call. On a GPU it is called late, so that the host never waits. It returns True to end the calls.
         route: `route(module, options)` sorts a module's named parameters into groups. The class then takes a
             module.
+        sparse: `sparse(group)` lets a sparse gradient step only its rows. It returns "same" if the others
+            would not have changed anyway, "lazy" to leave them alone regardless, or None to make the gradient
+            dense.
         defaults: Any other keyword is the default of that option, as in `lr=1e-4`.
     """
 
@@ -76,6 +79,7 @@ class Optimizer(MonitorMetrics, RuleOptimizer):
         before_step: Callable[[Iterable[Group]], None] | None = None,
         observe: Callable[[Group, Group], bool | None] | None = None,
         route: Callable[[nn.Module, Mapping[str, Any]], list[Group]] | None = None,
+        sparse: Callable[[Group], str | None] | None = None,
         **defaults: Any,
     ) -> None:
         if transforms is None and not (defaults or names):
@@ -86,7 +90,8 @@ class Optimizer(MonitorMetrics, RuleOptimizer):
             )
         if hasattr(torch.optim, cls.__name__):
             cls.__bases__ = (_named_like_torchs(*cls.__bases__),)
-        chain = Chain(transforms, advance)
+        chain = Chain(transforms, advance, sparse)
+        cls._takes_sparse = sparse is not None
         own = {name: each for name, each in chain.declared.items() if isinstance(each, Option)}
         kept = {name: each for name, each in chain.declared.items() if isinstance(each, Running)}
         cls._name, cls._declared_by, cls._kind = cls.__name__, cls, one_of(*_KINDS.split())("kind", kind)

@@ -32,7 +32,16 @@ _TARGET_NAMES = [
 # When the rule stays the same, every option is kept but these, which are set anew or belong to the name.
 _NOT_KEPT = (
     *("lr", "weight_decay", "decay_scaling", "decoupled_weight_decay", "max_grad_norm", "variant"),
-    *("state_format", "weight_rounding", "backend", "foreach", "fused", "use_triton", "fsdp_in_use"),
+    *(
+        "state_format",
+        "weight_rounding",
+        "backend",
+        "offload",
+        "foreach",
+        "fused",
+        "use_triton",
+        "fsdp_in_use",
+    ),
 )
 
 

@@ -14,7 +14,7 @@ from ravine._backends.eager.operations import LARGEST_SERIAL_SUM, OPERATIONS, WR
 from ravine._backends.eager.schedule import instructions, operations
 from ravine._backends.interface import Active, Array, Launch, Scalar, Tensors
 from ravine._expressions.expr import Kind
-from ravine._expressions.kernel import Access, Grid, Instruction, Kernel
+from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Grid, Instruction, Kernel
 
 # A CPU chunk stays in cache from one operation to the next; elsewhere launches cost more than memory.
 _CPU_LIMITS = Limits(chunk=1 << 19, packed=LARGEST_SERIAL_SUM)
@@ -82,6 +82,8 @@ class _EagerLaunch:
     ) -> None:
         for number, step, spent, freed, fills_a_chunk, replaces, copies in self._operations:
             args = [values[arg] for arg in step.args]
+            if step.op in BLOCK_OPERATIONS:
+                args = [chunk.without_padding(args[0].expand(chunk.shape))]
             for arg, kind in freed:
                 spares[kind].append(values[arg])
             if replaces is not None and step.op == "store":
@@ -106,7 +108,7 @@ class _EagerLaunch:
         operand = self._kernel.operands[step.value]
         value = chunk.read(array, operand)
         if operand.dtype == "uint4":
-            value = torch.stack([value & 15, value >> 4], -1).flatten(-2)
+            value = torch.stack([value & 15, value >> 4], -1).flatten(-2)[..., : chunk.shape[-1]]
         dtype = self._dtypes[step.kind]
         return value.to(dtype, copy=copies) if copies or value.dtype is not dtype else value
 
@@ -116,6 +118,8 @@ class _EagerLaunch:
             terms = chunk.without_padding(value.expand(chunk.shape))
             value = chunk.read(array, operand) + summed(terms, operand.access)
         elif operand.dtype == "uint4":
+            value = value.expand(chunk.shape)
+            value = torch.nn.functional.pad(value, (0, 1)) if chunk.shape[-1] % 2 else value
             value = value[..., ::2] | value[..., 1::2] << 4
         chunk.write(array, operand, value)
 

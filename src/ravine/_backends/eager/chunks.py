@@ -3,6 +3,7 @@
 A chunk's values have the shape (tensors, matrices, rows, blocks, block), or 1 in place of some of those.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -52,7 +53,7 @@ def _span(operand: Operand) -> int:
 def _entries(shape: tuple[int, ...], operand: Operand) -> tuple[int, ...]:
     tensors, matrices, rows, blocks, block = shape
     if operand.access is Access.EACH:
-        return tensors, matrices, rows, blocks, block // _span(operand)
+        return tensors, matrices, rows, blocks, -(-block // _span(operand))
     if operand.access is Access.ROW:
         return tensors, matrices, rows, 1, 1
     if operand.access is Access.COLUMN:
@@ -61,7 +62,7 @@ def _entries(shape: tuple[int, ...], operand: Operand) -> tuple[int, ...]:
 
 
 def _in_blocks(columns: int, block: int) -> tuple[int, int]:
-    return (columns // block, block) if block > 1 else (1, columns)
+    return (columns // block, block) if 1 < block <= columns else (1, columns)
 
 
 def _positions(first: int, row_stride: int, shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -179,11 +180,12 @@ def _parts(member: int, grid: Grid, block: int, limit: int, device: torch.device
     width = min(grid.columns, limit)
     height = min(grid.rows, limit // width)
     depth = limit // (width * height) if height == grid.rows else 1
+    edges = sorted({*range(0, grid.columns, width), grid.columns // block * block, grid.columns})
     for matrix in range(0, grid.matrices, depth):
         for row in range(0, grid.rows, height):
-            for column in range(0, grid.columns, width):
+            for column, end in itertools.pairwise(edges):
                 outer = 1, min(depth, grid.matrices - matrix), min(height, grid.rows - row)
-                shape = outer + _in_blocks(min(width, grid.columns - column), block)
+                shape = outer + _in_blocks(end - column, block)
                 yield _Part((member,), shape, grid, matrix, matrix * grid.rows + row, column, device)
 
 

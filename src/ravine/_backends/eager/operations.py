@@ -83,6 +83,7 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **VIEWS,
     **dict.fromkeys(("to_int", "to_float"), lambda x: x),  # Every result is cast to its kind.
     "block_max": lambda x: x.amax(-1, keepdim=True),
+    "block_count": lambda x: x.sum(-1, keepdim=True, dtype=torch.int32),
 }
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ravine._backends.eager.operations import VIEWS, WRITERS
 from ravine._expressions.expr import Kind
-from ravine._expressions.kernel import Access, Instruction, Kernel
+from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel
 
 
 class Operation(NamedTuple):
@@ -61,7 +61,7 @@ def operations(kernel: Kernel, code: dict[int, Instruction], reuses_memory: bool
         is_source = step.op == "position" or (
             step.op == "load" and kernel.operands[step.value][1:] == (Access.EACH, 1)
         )
-        if is_source or (step.op != "block_max" and full.intersection(step.args)):
+        if is_source or (step.op not in BLOCK_OPERATIONS and full.intersection(step.args)):
             full.add(number)
     last_use = {arg: number for number, step in code.items() for arg in step.args}
     last_read = {owner[arg]: number for number, step in code.items() for arg in step.args}

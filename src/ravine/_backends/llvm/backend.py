@@ -28,26 +28,32 @@ class LlvmBackend(TableBackend):
 
     def __init__(self, cpu: str | None = None, features: str | None = None) -> None:
         self._compiler = Compiler(cpu, features)
-        self._compiled: dict[Kernel, Any] = {}
+        self._compiled: dict[tuple[Kernel, bool], Any] = {}
 
-    def _text(self, kernel: Kernel) -> str:
+    def _text(self, kernel: Kernel, has_tails: bool = False) -> str:
         has, is_x86 = self._compiler.has, platform.machine().lower() in ("x86_64", "amd64")
         if is_x86 and not has("f16c") and any(operand.dtype == "float16" for operand in kernel.operands):
             raise BackendUnavailableError("this processor has no fp16 conversions")
-        return module_text(kernel, kernel.block if kernel.block > 1 else 32 if has("avx512f") else 16, is_x86)
+        return module_text(
+            kernel,
+            kernel.block if kernel.block > 1 else 32 if has("avx512f") else 16,
+            is_x86,
+            has_tails or kernel.block == 1,
+        )
 
     def assembly(self, kernel: Kernel) -> str:
         return self._compiler.assembly(self._text(kernel))
 
-    def _function(self, kernel: Kernel) -> Any:
-        if kernel not in self._compiled:
-            self._compiled[kernel] = threads.Function(self._compiler.address(self._text(kernel)))
-        return self._compiled[kernel]
+    def _function(self, kernel: Kernel, has_tails: bool) -> Any:
+        if (key := (kernel, has_tails)) not in self._compiled:
+            self._compiled[key] = threads.Function(self._compiler.address(self._text(*key)))
+        return self._compiled[key]
 
     def prepare(self, kernel: Kernel, tables: Tables, device: torch.device) -> Run:
         if device.type != "cpu":
             raise BackendUnavailableError("it runs on CPU tensors only")
-        function, first_tiles = self._function(kernel), tables.first_tiles
+        has_tails = bool((tables.tiles[:, Tile.COLUMNS] % kernel.block).any())
+        function, first_tiles = self._function(kernel, has_tails), tables.first_tiles
         sizes = tables.tiles[:, Tile.ROWS] * tables.tiles[:, Tile.COLUMNS]
         positions_before = np.concatenate([[0], np.cumsum(sizes)])[first_tiles].tolist()
         job = (ctypes.c_int64 * len(Job))()

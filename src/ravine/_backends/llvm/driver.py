@@ -46,8 +46,11 @@ def _words(base: str, fields: dict[str, int], type_: str = "i64") -> str:
 
 def _bytes(name: str, entries: str, kernel: Kernel, index: int) -> str:
     operand = kernel.operands[index]
-    return f"%{name}.bits = mul i64 {entries}, {BITS[operand.dtype]}\n" + (
-        f"%{name} = udiv i64 %{name}.bits, {8 * operand.span}"
+    entry = max(BITS[operand.dtype] // 8, 1)
+    span = 2 if operand.dtype == "uint4" else operand.span
+    return (
+        f"%{name}.up = add i64 {entries}, {span - 1}\n%{name}.entries = udiv i64 %{name}.up, {span}\n"
+        f"%{name} = mul i64 %{name}.entries, {entry}"
     )
 
 
@@ -69,8 +72,6 @@ def _call(pointers: list[str], vectors: str, first: str, counted: str) -> str:
 
 def _tail(kernel: Kernel) -> str:
     """Runs the last few entries of a row through padded copies, so that one loop serves for all."""
-    if kernel.block > 1:
-        return ""
     written = kernel.targets("store") + kernel.targets("sum")
     before, after, pointers = [], [], []
     for index, operand in enumerate(kernel.operands):
@@ -93,7 +94,7 @@ def _tail(kernel: Kernel) -> str:
     return "\n".join([*before, _call(pointers, "1", "%tail_position", "%rest32"), *after])
 
 
-def module_text(kernel: Kernel, lanes: int, is_x86: bool) -> str:
+def module_text(kernel: Kernel, lanes: int, is_x86: bool, has_tails: bool) -> str:
     operands = range(len(kernel.operands))
     pads = "\n".join(
         f"%pad{index} = alloca <{lanes} x i32>\nstore <{lanes} x i32> zeroinitializer, ptr %pad{index}"
@@ -101,7 +102,7 @@ def module_text(kernel: Kernel, lanes: int, is_x86: bool) -> str:
         if is_vector(kernel.operands[index])
     )
     return f"""
-{SpanPrinter(kernel, lanes).text()}
+{SpanPrinter(kernel, lanes, has_tails).text()}
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 {_MODE_DECLARATIONS * is_x86}
 attributes #0 = {{ noinline nounwind "min-legal-vector-width"="512" }}
@@ -158,7 +159,7 @@ vectors_done:
 %has_rest = icmp ne i64 %rest, 0
 br i1 %has_rest, label %tail, label %row_done
 tail:
-{_tail(kernel)}
+{_tail(kernel) if has_tails else ""}
 br label %row_done
 row_done:
 %next_row = add i64 %row, 1

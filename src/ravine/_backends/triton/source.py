@@ -15,7 +15,7 @@ from ravine._backends.tables import Field
 from ravine._backends.tiles import SHORTEST_ROW, Tile
 from ravine._backends.triton.operations import POINTEES, expression, narrowed, widened
 from ravine._backends.triton.shifts import entries_per_vector, shifted
-from ravine._expressions.kernel import Access, Instruction, Kernel
+from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel
 
 VECTOR = 8  # neighbours that a thread takes: 128 bits of bf16
 # Patches with several rows work a column's values out once, and keep its sum in a register.
@@ -68,7 +68,7 @@ def _levels(kernel: Kernel) -> list[int]:
     for step in kernel.instructions:
         if step.op == "load":
             levels.append(_LEVELS.get(kernel.operands[step.value].access, _BY_ELEMENT))
-        elif step.op in ("position", "block_max", "store", "sum"):
+        elif step.op in ("position", "store", "sum", *BLOCK_OPERATIONS):
             levels.append(_BY_ELEMENT)
         else:
             levels.append(max((levels[arg] for arg in step.args), default=_UNIFORM))
@@ -124,9 +124,21 @@ class _Path(NamedTuple):
         span = 2 if operand.dtype == "uint4" else operand.span
         return f"p{index} + units * {self.unit // span} + {self._lanes(span)}"
 
+    @property
+    def _may_end_in_a_block(self) -> bool:
+        return self.kernel.block > 1 and not self.is_aligned
+
+    def _mask(self, index: int) -> str:
+        dtype, access, span = self.kernel.operands[index]
+        if not self._may_end_in_a_block or span > 1 or access is not Access.EACH:
+            return "inside"
+        return (
+            f"inside & (across * {self.unit} + {self._lanes(2)} * 2 < width)" if dtype == "uint4" else "each"
+        )
+
     def _load(self, number: int, index: int) -> Iterator[str]:
         dtype, access, _ = self.kernel.operands[index]
-        mask = {Access.ROW: "in_rows", Access.COLUMN: "in_columns"}.get(access, "inside")
+        mask = {Access.ROW: "in_rows", Access.COLUMN: "in_columns"}.get(access) or self._mask(index)
         yield f"v{number} = " + widened(f"tl.load({self._place(index)}, {mask})", dtype)
         if self.is_aligned and index == self.kernel.gradient:
             place = f"{self._place(index)} + {entries_per_vector(dtype)}"
@@ -140,10 +152,11 @@ class _Path(NamedTuple):
             pairs = (*self.shape[:2], self.shape[2] // 2, 2)
             yield f"low, high = tl.split(tl.reshape(tl.broadcast_to({value}, {self.shape}), {pairs}))"
             value = "(low | (high << 4))"
-        yield f"tl.store({self._place(index)}, {narrowed(value, dtype)}, inside)"
+        yield f"tl.store({self._place(index)}, {narrowed(value, dtype)}, {self._mask(index)})"
 
     def _sum(self, index: int, value: str) -> Iterator[str]:
-        terms = f"tl.broadcast_to(tl.where(inside, {value}, 0.0), {self.shape})"
+        mask = "each" if self._may_end_in_a_block else "inside"
+        terms = f"tl.broadcast_to(tl.where({mask}, {value}, 0.0), {self.shape})"
         if self.kernel.operands[index].access is Access.ROW:
             yield f"summed = down + tl.arange(0, {self.rows})"
             yield f"tl.store(p{index} + row_sums + summed, {_added(terms, 2, 1)}, summed < height)"
@@ -160,9 +173,16 @@ class _Path(NamedTuple):
                 return self._sum(step.value, f"v{step.args[0]}")
             case "position":
                 return [f"v{number} = position + row * row_stride + column"]
-            case "block_max":
-                whole = f"tl.broadcast_to(v{step.args[0]}, {self.shape})"
-                return [f"v{number} = tl.reduce({whole}, 2, larger, keep_dims=True)"]
+            case "block_max" | "block_count":
+                terms, reducer = (
+                    f"v{step.args[0]}.to(tl.int32)",
+                    "larger" if step.op == "block_max" else "add",
+                )
+                terms = f"tl.where(each, {terms}, 0)" if self._may_end_in_a_block else terms
+                return [
+                    f"v{number} = tl.reduce(tl.broadcast_to({terms}, {self.shape}), 2, {reducer}, "
+                    "keep_dims=True)"
+                ]
         return [f"v{number} = {expression(step)}"]
 
     def _instructions(self, level: int, phase: int) -> Iterator[str]:
@@ -185,9 +205,12 @@ class _Path(NamedTuple):
 
     def _columns(self) -> Iterator[str]:
         yield f"column = across * {self.unit} + {self._lanes()}"
-        # A block is inside or outside as a whole, so one mask serves codes and scales alike.
+        # On the aligned path a block is inside or outside as a whole, so one mask serves codes and scales
+        # alike.
         first = f"across * {self.unit} + {self._lanes(self.kernel.block)} * {self.kernel.block}"
-        yield f"in_columns = {first} < width // {self.unit} * {self.unit}"
+        yield f"in_columns = {first} < " + (
+            "width" if self._may_end_in_a_block else f"width // {self.unit} * {self.unit}"
+        )
 
     def _shifted_gradient(self) -> Iterator[str]:
         if self.is_aligned and (index := self.kernel.gradient) is not None:
@@ -200,6 +223,8 @@ class _Path(NamedTuple):
 
     def _patch(self) -> Iterator[str]:
         yield "inside = in_rows & in_columns"
+        if self._may_end_in_a_block:
+            yield "each = inside & (column < width)"
         yield "units = row_start + across"
         yield from self._instructions(_BY_ELEMENT, _READ)
         yield from self._shifted_gradient()
@@ -209,7 +234,11 @@ class _Path(NamedTuple):
 
     def _along_rows(self) -> Iterator[str]:
         along = _loop(
-            "across", f"width // {self.unit}", self.columns // self.unit, self._columns(), self._patch()
+            "across",
+            f"(width + {self.unit - 1}) // {self.unit}",
+            self.columns // self.unit,
+            self._columns(),
+            self._patch(),
         )
         return _loop("down", "height", self.rows, self._rows(), along)
 
@@ -277,7 +306,8 @@ def _paths(kernel: Kernel, widths: tuple[int, ...], patch: int) -> Iterator[str]
         entry_bytes = 16 // entries_per_vector(kernel.operands[kernel.gradient].dtype)
         yield f"shift = ((a{kernel.gradient} & 15) // {entry_bytes}).to(tl.int32)"
     addresses = " | ".join([f"a{index}" for index in _vectors(kernel) if index != kernel.gradient] or ["0"])
-    yield f"is_odd = (((start | stride | width) & {VECTOR - 1}) | (({addresses}) & 15)) != 0"
+    unit = max(VECTOR, kernel.block)
+    yield f"is_odd = (((start | stride | width) & {unit - 1}) | (({addresses}) & 15)) != 0"
     yield "path = is_odd.to(tl.int32)" + "".join(f" + 2 * (width > {w}).to(tl.int32)" for w in widths[:-1])
     # Scalar accesses need more registers, and the neediest path sets the number for all.
     odd = patch // 2 if kernel.block == 1 else patch // 4

@@ -27,7 +27,10 @@ def _grids(kernel: Kernel, widths: Sequence[int], patch: int) -> list[Grid]:
     unit, grids = max(kernel.block, VECTOR), []
     for width in widths:
         if width == patch:
-            shapes = [(1, 1, 2 * patch + unit), (1, 1, patch // 2 + 3 * kernel.block)]
+            shapes = [
+                (1, 1, 2 * patch + unit),
+                (1, 1, patch // 2 + 3 * kernel.block + 6 * (kernel.block > 1)),
+            ]
         else:
             rows, matrices = patch // width, 1 + has_rows(kernel)
             shapes = [

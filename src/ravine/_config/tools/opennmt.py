@@ -23,8 +23,8 @@ _NAMES = Dialect(
         "pagedadamw32bit": bnb(OWN["adamw"], "fp32", paged=True),
         "lamb": OWN["lamb"].using(variant="opennmt"),
     },
-    # Its Adafactor is a rule of its own, which shares only the name.
-    lacking={"adafactor": "ravine_adafactor"},
+    # Its Adafactor is a rule of its own, which shares only the name, and its sparseadam is two optimizers.
+    lacking={"adafactor": "ravine_adafactor", "sparseadam": "ravine_sparse_adam"},
     separate_betas=True,
 )
 

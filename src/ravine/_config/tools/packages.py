@@ -14,10 +14,10 @@ TORCHAO_ADAMW = OWN["adamw"].translating(block_size=implementation_detail, bf16_
 
 def bnb(recipe: Recipe, state_format: str, *, paged: bool = False) -> Recipe:
     """A class of bitsandbytes."""
-    return replace(recipe.using(state_format=state_format), paged=paged).translating(
+    return recipe.using(state_format=state_format, **{"offload": True} if paged else {}).translating(
         min_8bit_size=implementation_detail,
         block_wise=implementation_detail,
-        is_paged=implementation_detail,
+        is_paged=switch(on={"offload": True}, off={}),
         # Its classes fix their width by name, and take 32 as "no change".
         optim_bits=choice({"8": {"state_format": "8bit"}, "32": {}}),
         percentile_clipping=choice({"100": {}}, "Clip with max_grad_norm instead."),
@@ -44,6 +44,7 @@ CLASS_PATHS = {
     **{f"bitsandbytes.optim.{name}": recipe for name, recipe in BNB_CLASSES.items()},
     **{f"torch.optim.{name}": OWN[name.lower()] for name in _TORCHS.split()},
     **{f"torchao.optim.AdamW{bits}": TORCHAO_ADAMW.using(state_format=bits) for bits in ("8bit", "4bit")},
+    "torch.optim.SparseAdam": OWN["sparse_adam"],
     "came_pytorch.CAME": OWN["came"],
     "pytorch_optimizer.CAME": OWN["came"].translating(
         weight_decouple=choice({"true": {}}),

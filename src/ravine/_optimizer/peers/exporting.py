@@ -16,7 +16,7 @@ from ravine._optimizer.peers.table import PEERS, TARGETS
 from ravine._optimizer.settings import COMMON_OPTIONS, Group, GroupSettings
 
 # These say how values are stored or are converted elsewhere, so a reference need not have them.
-_NOT_MATHS = ("state_format", "weight_rounding", "backend", "decay_scaling", "decay_base_lr")
+_NOT_MATHS = ("state_format", "weight_rounding", "backend", "offload", "decay_scaling", "decay_base_lr")
 
 
 def _check_options(peer: Reference, options: Group, first: Group) -> None:
