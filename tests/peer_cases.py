@@ -72,8 +72,8 @@ TIMM = ADAM | {"grad_averaging": False, "max_grad_norm": 2.0, "trust_clip": True
 MUON = {"lr": 1e-2, "momentum": 0.8, "weight_decay": 0.3, "ns_steps": 4, "adjust_lr_fn": "match_rms_adamw"}
 SIGNS = {"flips": 1e-3}
 
-# The oracles: these go both ways.
-ORACLES = {
+# The references: these go both ways.
+REFERENCES = {
     "Adam": Case(torch.optim.Adam, ADAM | {"amsgrad": True, "maximize": True}, ravine.Adam),
     "Adam-decoupled": Case(torch.optim.Adam, ADAM | {"decoupled_weight_decay": True}, ravine.Adam),
     "AdamW": Case(torch.optim.AdamW, ADAM, ravine.AdamW),
@@ -123,7 +123,7 @@ ORACLES = {
 }
 # In 8 bits, bitsandbytes rounds its state again on each step, and we do not.
 CODED = {"tolerance": 0.03}
-CASES = ORACLES | {
+CASES = REFERENCES | {
     "AdamW-into-Adam": Case(torch.optim.AdamW, ADAM | {"fused": True}, ravine.Adam),
     "bnb-Adam": Case(bnb.Adam32bit, ADAM, ravine.Adam),
     "bnb-AdamW8bit": Case(bnb.AdamW8bit, ADAM, ravine.AdamW, **CODED),

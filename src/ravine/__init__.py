@@ -1,4 +1,7 @@
-"""Fused PyTorch optimizers at any state precision."""
+"""Fast, memory-efficient PyTorch optimizers.
+
+In the equations of the docstrings, p is a parameter, g its gradient and t the number of the step.
+"""
 
 from ravine import _rules, rules, testing
 from ravine._advice.doctor import Doctor

@@ -132,16 +132,20 @@ def check(
     tolerance: float = 1e-3,
     **options: Any,
 ) -> None:
-    """Runs a rule through the cases in which optimizers go wrong. An AssertionError lists each that fails.
-
-        ravine.testing.check(ravine.RMSprop, reference=torch.optim.RMSprop, lr=3e-3, momentum=0.5)
+    """Tests an optimizer on the cases in which optimizers commonly go wrong.
 
     Args:
         cls: A class made with `ravine.rules`.
-        reference: An independent implementation, whose steps it must take.
-        shapes: The parameters' shapes.
-        tolerance: The largest error, as a share of the distance that the weights move.
-        options: Passed to both constructors. Move each away from its default.
+        reference: An independent implementation, whose steps it must match.
+        shapes: The shapes of the test parameters.
+        tolerance: The largest error allowed, as a fraction of the distance that the weights move.
+        options: Passed to both constructors. Give each a value other than its default.
+
+    Raises:
+        AssertionError: Lists each case that failed.
+
+    Example:
+        >>> ravine.testing.check(ravine.RMSprop, reference=torch.optim.RMSprop, lr=3e-3, momentum=0.5)
     """
     if not (isinstance(cls, type) and issubclass(cls, rules.Optimizer)):
         raise TypeError(f"check takes a class made with ravine.rules, not {cls!r}.")

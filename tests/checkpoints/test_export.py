@@ -1,11 +1,11 @@
-"""Handing a run back to the rule's oracle."""
+"""Handing a run back to the rule's reference."""
 
 import copy
 
 import lion_pytorch
 import pytest
 import torch
-from peer_cases import ADAM, AFTER, BEFORE, LION, ORACLES, SHAPES, copied, each, go_on, mid_run
+from peer_cases import ADAM, AFTER, BEFORE, LION, REFERENCES, SHAPES, copied, each, go_on, mid_run
 from table import assert_equal, assert_follows, params_of, through_a_file, train, weights
 
 import ravine
@@ -37,14 +37,14 @@ def layout(optimizer_state):
     }
 
 
-@each(ORACLES)
-def test_the_oracle_goes_on_from_an_export(case):
+@each(REFERENCES)
+def test_the_reference_goes_on_from_an_export(case):
     ours = built(case)
     train(ours, BEFORE)
     assert_follows(*go_on(handed_back(case, ours), ours), case.tolerance, case.flips)
 
 
-@each(ORACLES)
+@each(REFERENCES)
 def test_an_export_from_before_the_first_step(case):
     ours = built(case, backend="eager")
     ours.init_state()
@@ -53,8 +53,8 @@ def test_an_export_from_before_the_first_step(case):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@each(ORACLES)
-def test_a_round_trip_gives_the_oracles_own_checkpoint(case, dtype):
+@each(REFERENCES)
+def test_a_round_trip_gives_the_references_own_checkpoint(case, dtype):
     theirs = mid_run(case, dtype)
     expected = torch.optim.Optimizer.state_dict(theirs)  # bitsandbytes' own nests it, and loads both
     ours = case.build_ours(theirs, state_format="fp32")
@@ -80,7 +80,7 @@ def test_a_round_trip_gives_the_oracles_own_checkpoint(case, dtype):
     ],
     ids=["8bit", "4bit", "bf16"],
 )
-@each(ORACLES, "AdamW", "AdEMAMix")
+@each(REFERENCES, "AdamW", "AdEMAMix")
 def test_narrow_state_is_exported_plain(case, dtype, storage, tolerance):
     ours = built(case, dtype, **storage)
     train(ours, BEFORE)
@@ -102,10 +102,10 @@ def test_an_export_is_a_copy_and_keeps_what_others_put_in_the_groups():
 
 
 @pytest.mark.parametrize(
-    ("rule", "oracle", "options"),
+    ("rule", "reference", "options"),
     [(ravine.Adam, torch.optim.Adam, ADAM), (ravine.Lion, lion_pytorch.Lion, LION)],
 )
-def test_composers_decay_is_converted(rule, oracle, options):
+def test_composers_decay_is_converted(rule, reference, options):
     ours = rule(weights(SHAPES), **options | {"weight_decay": 9e-4, "decay_scaling": "schedule"})
     ours.param_groups[0]["lr"] /= 2
     train(ours, BEFORE)
@@ -113,13 +113,13 @@ def test_composers_decay_is_converted(rule, oracle, options):
         assert ours.export_state_dict()["param_groups"][0]["weight_decay"] == pytest.approx(0.3)
     group = ours.export_state_dict(decay_scaling="schedule")["param_groups"][0]
     assert (group["weight_decay"], group["initial_lr"]) == (9e-4, 3e-3)
-    theirs = oracle(copied(ours))
+    theirs = reference(copied(ours))
     theirs.load_state_dict(ours.export_state_dict(decay_scaling="lr"))
     assert_follows(*go_on(theirs, ours), 1e-4, flips=1e-3)
 
 
-@each(ORACLES, "Prodigy-sliced", "timm", "Adafactor-fixed")
-def test_composers_decay_is_converted_for_oracles_that_never_have_it(case):
+@each(REFERENCES, "Prodigy-sliced", "timm", "Adafactor-fixed")
+def test_composers_decay_is_converted_for_references_that_never_have_it(case):
     ours = built(case, decay_scaling="schedule", weight_decay=2e-3, backend="eager")
     train(ours, BEFORE)
     assert_follows(*go_on(handed_back(case, ours), ours), case.tolerance, case.flips)
@@ -155,7 +155,7 @@ SCHEDULED = {"decay_scaling": "schedule", "weight_decay": 1e-4}
         (ravine.Muon, {}, {}, None, "only matrices"),
     ],
 )
-def test_what_the_oracle_could_not_continue_is_refused(rule, options, second_group, scaling, reason):
+def test_what_the_reference_could_not_continue_is_refused(rule, options, second_group, scaling, reason):
     matrix, vector = weights([(4, 6), (5,)])
     ours = rule([{"params": [matrix]}, {"params": [vector], **second_group}], backend="eager", **options)
     train(ours, 1)
@@ -164,7 +164,7 @@ def test_what_the_oracle_could_not_continue_is_refused(rule, options, second_gro
 
 
 def test_a_group_that_never_moved_is_frozen_in_prodigyopt_too():
-    case = ORACLES["Prodigy"]
+    case = REFERENCES["Prodigy"]
     ours = built(case)
     ours.param_groups[0]["lr"] = 0
     train(ours, BEFORE)
@@ -180,7 +180,7 @@ def test_timm_has_one_step_count_a_group():
 
 
 def test_schedule_free_in_evaluation_mode():
-    case = ORACLES["schedulefree"]
+    case = REFERENCES["schedulefree"]
     ours = built(case)
     train(ours, BEFORE)
     ours.eval()

@@ -36,14 +36,14 @@ def run(cls, backend, **options):
     return param, optimizer.state[param]
 
 
-def oracle():
+def reference():
     (param,) = weights([SHAPE], torch.float64)
     return param, lion_pytorch.Lion([param], LR, BETAS, 1e-4, decoupled_weight_decay=True)
 
 
 @each_backend
 def test_clip_lion(backend):
-    (expected, lion), seen, clipped = oracle(), [], 0
+    (expected, lion), seen, clipped = reference(), [], 0
     for step in range(1060):
         seen.append(spiky(step).norm().item())
         clipped += seen[-1] > limit(seen, 3)
@@ -58,7 +58,7 @@ def test_clip_lion(backend):
 @each_backend
 @pytest.mark.parametrize("timeout", [30, 1200])
 def test_adalr_lion(backend, timeout):
-    (expected, lion), seen, records, scales = oracle(), [], [], set()
+    (expected, lion), seen, records, scales = reference(), [], [], set()
     for step in range(1060):
         expected.grad = spiky(step).double()
         momentum = lion.state[expected].get("exp_avg", 0)

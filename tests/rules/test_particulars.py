@@ -1,4 +1,4 @@
-"""What single rules promise beyond agreeing with their oracles."""
+"""What single rules promise beyond agreeing with their references."""
 
 import logging
 import warnings

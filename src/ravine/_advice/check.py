@@ -177,7 +177,7 @@ def _slips(subject: _Subject) -> Iterator[Problem]:
         yield Problem(
             "error" if betas[1] < 0.5 else "warning",
             "absurd_value",
-            f"With betas {betas} the squares are forgotten sooner than the momentum, so a step has no bound. "
+            f"With betas {betas} the second moment decays faster than the momentum, so a step has no bound. "
             "The usual order is (0.9, 0.999).",
         )
 

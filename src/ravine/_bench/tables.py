@@ -24,7 +24,7 @@ def _peer(row: Row, label: str) -> str:
 
 def step_table(rows: Sequence[Row]) -> Table:
     caption = "T: torch's fused AdamW on fp32 weights of the same shapes, timed in turn"
-    table = _table(caption, "ms", "T", "Share of bandwidth", "State B/weight")
+    table = _table(caption, "ms", "T", "Share of bandwidth", "State, bytes/param")
     table.add_column("Peers")
     for row in rows:
         share = f"{row.floor / row.kernel:.0%}"

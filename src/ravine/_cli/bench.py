@@ -40,14 +40,16 @@ def bench(
         typer.Option(help=f"Shapes: {', '.join(MODELS)}. By default gpt2; on CUDA the largest that fits."),
     ] = None,
     seconds: Annotated[float, typer.Option(min=0, help="Time to spend on each optimizer of a row.")] = 1.0,
-    peers: Annotated[bool, typer.Option(help="Time the installed peers too.")] = True,
-    compiled: Annotated[bool | None, typer.Option(help="Add a torch.compile'd peer; on for CUDA.")] = None,
+    peers: Annotated[bool, typer.Option(help="Time other installed packages too.")] = True,
+    compiled: Annotated[
+        bool | None, typer.Option(help="Also time torch's AdamW under torch.compile. The default on CUDA.")
+    ] = None,
     ranks: Annotated[
         int | None, typer.Option(min=2, help="Time shards on this many CPU processes instead.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with times in seconds.")] = False,
 ) -> None:
-    """Time the step beside the installed peers, and against memory bandwidth."""
+    """Time optimizer steps against other installed packages and against memory bandwidth."""
     target = _device(device)
     model = model or default_model(target)
     for word, choices in (

@@ -24,7 +24,9 @@ _NAMES_HELP = (
     "Other packages' go by their path: torch.optim.RMSprop:lr=1e-3. "
     f"The baseline is named torch. Default: {' '.join(DEFAULT_NAMES)}."
 )
-_STEPS_HELP = f"Steps a run. Default: {comparison.DEMO_STEPS} or your task's; a third of that in a sweep."
+_STEPS_HELP = (
+    f"The steps in each run. Default: {comparison.DEMO_STEPS} or your task's; a third of that in a sweep."
+)
 
 
 def compare(
@@ -43,7 +45,7 @@ def compare(
     max_grad_norm: Annotated[float, typer.Option(min=0, help="Clip gradients to this; 0 is off.")] = 1.0,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the weights and the batches.")] = 0,
     output: Annotated[
-        Path, typer.Option("--output", "-o", dir_okay=False, help="Where the picture goes.")
+        Path, typer.Option("--output", "-o", dir_okay=False, help="Where to save the plot.")
     ] = Path("ravine-compare.png"),
     to_loss: Annotated[
         bool,

@@ -63,7 +63,9 @@ def explain(
         list[str] | None,
         typer.Argument(help="Its options, such as amsgrad=true, or for `fused`, optimizer=its.Path."),
     ] = None,
-    dtype: Annotated[str, typer.Option(help="Of weights and gradients: bf16, fp16 or fp32.")] = "fp32",
+    dtype: Annotated[
+        str, typer.Option(help="The dtype of weights and gradients: bf16, fp16 or fp32.")
+    ] = "fp32",
     dialect: Annotated[str | None, typer.Option(help="The tool whose meaning of the name to use.")] = None,
 ) -> None:
     """Show a rule's state, its kernels and the bytes that they move, for a large matrix."""
@@ -79,7 +81,7 @@ def explain(
     )
     console.print("", _states(layout), "", _stages(layout), "")
     console.print(
-        f"A step moves {bytes_moved(layout):.3g} bytes per element, and the state takes "
+        f"A step moves {bytes_moved(layout):.3g} bytes per parameter, and the state takes "
         f"{layout.state_bytes() / math.prod(layout.shape):.3g}. A # marks a value that one stage leaves for "
         "another."
     )

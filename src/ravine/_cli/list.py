@@ -29,25 +29,25 @@ def _size(state_bytes: float) -> str:
 
 def _row(family: list[str], dialect: str | None) -> tuple[Text, ...]:
     recipe = find_recipe(family[0], names_of(dialect))
-    wide = [footprint(name, torch.float32, dialect) for name in family]
-    narrow = [footprint(name, torch.bfloat16, dialect) for name in family]
-    defaults = {**recipe.options, **wide[0].defaults}
+    in_fp32 = [footprint(name, torch.float32, dialect) for name in family]
+    in_bf16 = [footprint(name, torch.bfloat16, dialect) for name in family]
+    defaults = {**recipe.options, **in_fp32[0].defaults}
     shown = [key for key in dict.fromkeys((*_MAIN_OPTIONS, *recipe.options)) if key in defaults]
     builds = Text.assemble(
         (recipe.rule.__name__, "bold"), *(f" {key}={_spelt(defaults[key])}" for key in shown)
     )
-    for each in narrow:
+    for each in in_bf16:
         if each.wider:
             states = ", ".join(f"{state} in {bits} bits" for state, bits in each.wider.items())
             builds.append(f"\n{each.defaults['state_format']} keeps {states}", "italic")
-    sizes = ("\n".join(_size(each.state_bytes) for each in column) for column in (wide, narrow))
+    sizes = ("\n".join(_size(each.state_bytes) for each in column) for column in (in_fp32, in_bf16))
     return Text("\n".join(family)), *map(Text, sizes), builds
 
 
 def list_names(
     dialect: Annotated[str | None, typer.Option(help=f"Whose names to show: {', '.join(TOOLS)}.")] = None,
 ) -> None:
-    """Show every name, what it builds, its defaults and its bytes of state per weight."""
+    """Show every name, what it builds, its defaults and its bytes of state per parameter."""
     with user_errors():
         families = name_families(names_of(dialect))
     table = Table(box=box.HORIZONTALS, show_lines=True, pad_edge=False, show_edge=False)
@@ -60,8 +60,8 @@ def list_names(
     console = Console(highlight=False)
     console.print(table)
     console.print(
-        "\nfp32, bf16: bytes of state per weight, for a large matrix of that type. The widths of states that "
-        "stay wider are those for bf16 weights. Case, _ and - do not matter in a name."
+        "\nfp32, bf16: bytes of state per parameter, for a large matrix of that dtype. Where a state keeps "
+        "more bits than its format, that is for bf16 weights. Case, _ and - do not matter in a name."
     )
     if dialect is None:
         console.print(f"For the names of {', '.join(TOOLS)}, add --dialect.")

@@ -36,7 +36,7 @@ def _parse_count(text: str) -> int:
     count = float(re.sub("[,_ ]", "", match[1])) * _MULTIPLIERS[match[2]] if match else 0
     if not 1 <= count <= _MOST_WEIGHTS or abs(count - round(count)) > 1e-9 * count:
         raise ValueError(
-            f"{text!r} is not a number of weights, such as 135M or 7e9, nor a model's config.json."
+            f"{text!r} is not a number of parameters, such as 135M or 7e9, nor a model's config.json."
         )
     return round(count)
 
@@ -101,19 +101,26 @@ def _print_table(rows: list[list[dict[str, Any]]], model: int | nn.Module, dtype
 
 def memory(
     weights: Annotated[
-        str, typer.Argument(help="The number of weights, such as 135M or 7e9, or a model's config.json.")
+        str, typer.Argument(help="The number of parameters, such as 135M or 7e9, or a model's config.json.")
     ],
     names: Annotated[
         list[str] | None, typer.Argument(help="Optimizers to show. By default, every rule.")
     ] = None,
-    dtype: Annotated[str, typer.Option(help="Of weights and gradients: bf16, fp16 or fp32.")] = "bf16",
-    weight_rounding: Annotated[str, typer.Option(help="compensated adds to the state.")] = "stochastic",
+    dtype: Annotated[
+        str, typer.Option(help="The dtype of weights and gradients: bf16, fp16 or fp32.")
+    ] = "bf16",
+    weight_rounding: Annotated[
+        str, typer.Option(help="stochastic, nearest, or compensated, which adds a byte of state.")
+    ] = "stochastic",
     as_json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON, in bytes.")] = False,
     lora_rank: Annotated[
         int | None, typer.Option(min=1, max=2**16, help="Train only a LoRA of this rank.")
     ] = None,
     lora_targets: Annotated[
-        str, typer.Option(help="Such as q_proj,v_proj. By default, all linear layers.")
+        str,
+        typer.Option(
+            help="The layers that get adapters, such as q_proj,v_proj. By default, all linear layers."
+        ),
     ] = "",
 ) -> None:
     """Show what each rule and state format needs for weights, gradients and state."""

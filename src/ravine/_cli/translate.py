@@ -13,14 +13,19 @@ from ravine._config.reading import read_config
 
 def translate(
     config: ConfigArgument,
-    to: Annotated[str, typer.Option(help="lion, lamb, adafactor, prodigy, muon or adamw; lion8bit too.")],
-    batch_ratio: Annotated[float, typer.Option(help="The new batch size over the old.")] = 1.0,
+    to: Annotated[
+        str,
+        typer.Option(
+            help="The new optimizer, such as lion, lion8bit, lamb, adafactor, prodigy, muon or soap."
+        ),
+    ],
+    batch_ratio: Annotated[float, typer.Option(help="The new batch size divided by the old.")] = 1.0,
     weight_rms: Annotated[
         float | None, typer.Option(help="RMS of a typical weight matrix, for LAMB. Default: 0.02.")
     ] = None,
     dialect: DialectOption = None,
 ) -> None:
-    """Print a config's optimizer settings for another rule, with a reason for each."""
+    """Convert a config's settings for another optimizer, and give the reason for each value."""
     with user_errors():
         found = read_config(config, dialect)
         block = translate_config(found, to, batch_ratio=batch_ratio, weight_rms=weight_rms)

@@ -127,22 +127,26 @@ def create(
     loraplus_lr_ratio: float | None = None,
     **options: Any,
 ) -> RuleOptimizer:
-    """Build an optimizer by name.
-
-        optimizer = ravine.create("lion8bit", model, lr=1e-4, weight_decay=0.1, no_decay=True)
+    """Builds an optimizer by name.
 
     Args:
-        name: one of `ravine.names(dialect)`. Case, `_` and `-` do not matter, and a suffix (`8bit`, `4bit`)
-            picks the state format.
-        params: a module, parameters, named parameters or groups. The options that pick parameters by name
+        name: One of `ravine.names(dialect)`. Case, `_` and `-` do not matter, and a suffix such as `8bit`
+            or `4bit` picks the state format.
+        params: A module, parameters, named parameters or groups. The options that pick parameters by name
             need the module.
-        dialect: the tool whose meaning of the name and the options to use, such as "kohya".
-        no_decay: put biases, norms and other vectors in a second group, without weight decay.
-        groups: options for the parameters whose names match a regular expression, as in
-            `{"^head": {"lr": 1e-3}}`. The first match wins.
-        layer_decay: multiply the lr by this for each block between a parameter and the output.
-        loraplus_lr_ratio: multiply the lr of LoRA's B matrices by this (LoRA+).
-        options: the rule's arguments. Numbers may be text, such as "1e-4".
+        dialect: The tool whose meaning of the name and the options to use, such as "kohya".
+        no_decay: Puts biases, norms and other vectors in a second group, without weight decay.
+        groups: Options for the parameters whose names match a regular expression, as in `{"^head": {"lr":
+            1e-3}}`. The first match wins.
+        layer_decay: Multiplies the lr by this for each block between a parameter and the output.
+        loraplus_lr_ratio: Multiplies the lr of LoRA's B matrices by this (LoRA+).
+        options: The optimizer's own arguments. Numbers may be text, such as "1e-4".
+
+    Example:
+        >>> model = torch.nn.Linear(64, 96)
+        >>> optimizer = ravine.create("lion8bit", model, lr=1e-4, weight_decay=0.1, no_decay=True)
+        >>> [(group["state_format"], group["weight_decay"]) for group in optimizer.param_groups]
+        [('8bit', 0.1), ('8bit', 0.0)]
     """
     if "doctor" in options:
         raise TypeError("doctor is an option for configs. In code, use ravine.Doctor(optimizer, model).")

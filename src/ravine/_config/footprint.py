@@ -29,7 +29,7 @@ _FORMAT_BITS = {"8bit": 8, "4bit": 4}
 class Footprint:
     defaults: dict[str, Any]
     state_bytes: float
-    # The states that keep more bits than the narrow format asks for, with their bits.
+    # The states that keep more bits than the format asks for, with their bits.
     wider: dict[str, int]
 
 

@@ -28,10 +28,18 @@ TO_LOSS_NAMES = ("lion", "muon", "normuon", "soap", "kl_soap")
 
 
 class Comparison(Results):
-    """`print` shows it as a table."""
+    """What `compare` returns. Printing it shows a table.
+
+    Attributes:
+        results: One `Result` for each optimizer, the baseline's first.
+    """
 
     def save_plot(self, path: str | os.PathLike[str]) -> None:
-        """Draws validation loss against step or, after a sweep, against lr."""
+        """Draws validation loss against the step or, after a sweep, against the lr.
+
+        Args:
+            path: The file to write, ending in .png, .svg or .pdf.
+        """
         from ravine._demo.plot import draw
 
         draw(self).savefig(path, dpi=130)
@@ -72,6 +80,11 @@ def compare(
         progress: Shows a progress bar on a terminal.
         to_loss: Finds the steps, seconds and memory that each needs to reach the final loss of a tuned AdamW.
             Each gets an lr sweep, and then full runs of several lengths with 3 seeds.
+
+    Example:
+        >>> comparison = ravine.compare(["lion", "lamb:lr=0.01"], steps=3, progress=False)
+        >>> [result.label for result in comparison.results]
+        ['torch.optim.AdamW', 'lion', 'lamb:lr=0.01']
     """
     from ravine._demo.table import progress_bar
 

@@ -10,31 +10,43 @@ from torch.optim import Optimizer
 
 @dataclass(frozen=True)
 class Reached:
-    """The shortest run whose mean loss over the seeds is as low as the baseline's. None if there was none."""
+    """What an optimizer needed to reach the baseline's final loss, in `compare(to_loss=True)`.
+
+    Attributes:
+        steps: The length of the shortest run whose mean loss was low enough, or None if there was none.
+        seconds: The mean time of that run.
+        peak_bytes: The most memory that tensors took during training.
+        by_length: The mean seconds and final validation loss for each length of run that was tried.
+    """
 
     steps: int | None
     seconds: float | None
     peak_bytes: int
-    # The mean seconds and final validation loss, by the length of the run.
     by_length: Mapping[int, tuple[float, float]]
 
 
 @dataclass(frozen=True)
 class Result:
-    """One optimizer's run; after a sweep, its best run."""
+    """One optimizer's run in a `Comparison`; after a sweep, its best run.
+
+    Attributes:
+        label: The optimizer as it was named.
+        options: Its settings.
+        validation_loss: The final loss, which is infinite if the run diverged.
+        curve: The validation loss by step.
+        state_bytes: The size of the optimizer's state.
+        step_seconds: The median time of `optimizer.step()`.
+        trials: The validation loss by lr, for each run of a sweep.
+        reached: With `to_loss=True`, what it needed to reach the baseline's loss.
+    """
 
     label: str
     options: Mapping[str, Any]
-    # Infinite if the run diverged.
     validation_loss: float
-    # Validation loss by step.
     curve: Mapping[int, float]
     state_bytes: int
-    # The median time of `optimizer.step()`.
     step_seconds: float
-    # Validation loss by lr, for each run of a sweep.
     trials: Mapping[float, float] = field(default_factory=dict)
-    # With `to_loss`.
     reached: Reached | None = None
 
 

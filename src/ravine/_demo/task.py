@@ -20,6 +20,16 @@ class Task:
         train_batches: A list, a `DataLoader` or anything else that can be iterated again and again.
         validation_batches: The same, for held-out data. It is read about ten times a run.
         steps: The length of a run.
+
+    Example:
+        >>> batches = list(torch.randn(12, 8, 16))
+        >>> task = ravine.Task(
+        ...     build_model=lambda: torch.nn.Linear(16, 1),
+        ...     loss=lambda model, batch: model(batch).square().mean(),
+        ...     train_batches=batches[:10],
+        ...     validation_batches=batches[10:],
+        ...     steps=20,
+        ... )
     """
 
     build_model: Callable[[], nn.Module]

@@ -125,16 +125,16 @@ def _backward(task: Task, model: nn.Module, worker: nn.Module, batch: Any) -> fl
     loss = task.loss(worker, batch)
     loss.backward()
     if worker is not model:
-        for narrow, wide in zip(model.parameters(), worker.parameters(), strict=True):
-            narrow.grad = None if wide.grad is None else wide.grad.to(narrow.dtype)
+        for param, in_fp32 in zip(model.parameters(), worker.parameters(), strict=True):
+            param.grad = None if in_fp32.grad is None else in_fp32.grad.to(param.dtype)
     return loss.item()
 
 
 @torch.no_grad()
 def _copy_weights(model: nn.Module, worker: nn.Module) -> None:
     if worker is not model:
-        for narrow, wide in zip(model.parameters(), worker.parameters(), strict=True):
-            wide.copy_(narrow)
+        for param, in_fp32 in zip(model.parameters(), worker.parameters(), strict=True):
+            in_fp32.copy_(param)
 
 
 @torch.no_grad()

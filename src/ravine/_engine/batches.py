@@ -35,6 +35,15 @@ class MatrixState:
     Attributes:
         count: The matrices' number of steps, this one included.
         seeds: For each matrix, a number that no other has, the same on every rank and in every run.
+
+    Example:
+        >>> def difference(batch, group, state: rules.MatrixState):
+        ...     change, state["last"] = batch - state["last"], batch
+        ...     return change
+        >>> def step(x, update):
+        ...     keeps = lambda rows, columns: {"last": ((rows, columns), "exact")}
+        ...     return x.apply(difference, update, state=keeps) if x.is_matrix else update
+        >>> Mine = rules.optimizer("Mine", step)
     """
 
     def __init__(self, items: Sequence[Item], each: int, now: Scalar) -> None:

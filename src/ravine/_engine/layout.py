@@ -162,7 +162,7 @@ class Layout:
         )
 
     def check_cuts(self, remedy: str) -> None:
-        """Refuses shards that narrow state cannot follow."""
+        """Refuses shards that quantized state cannot follow."""
         if not self.sharding:
             return
         blocked = len(self._packed(self.shape, self.possible_block)) - 1
@@ -171,8 +171,8 @@ class Layout:
             is_between = dim == blocked and math.prod(self.shape[dim:]) % (parts * self.possible_block) == 0
             if dim >= blocked and not (is_between and self.shape[dim] % parts == 0):
                 raise ValueError(
-                    f"Sharding shape {self.shape} {parts} ways on dimension {dim} would cut a parameter's "
-                    f"narrow state inside a block of {self.possible_block}. {remedy}"
+                    f"Sharding shape {self.shape} {parts} ways on dimension {dim} would split a parameter's "
+                    f"quantized state inside a block of {self.possible_block}. {remedy}"
                 )
 
     def _check_positions(self) -> None:

@@ -35,7 +35,16 @@ class Matrices(NamedTuple):
 
 @functools.lru_cache(4096)
 def matrices_of(shape: tuple[int, ...], text: str | None) -> Matrices:
-    """Raises ValueError if the text does not fit a parameter of this shape."""
+    """Says which matrices a parameter holds. Raises ValueError if the text does not fit the shape.
+
+    Args:
+        shape: The parameter's shape.
+        text: The `matrices` of `Step.apply`, such as "stack" or "rows 3". None is one matrix.
+
+    Example:
+        >>> rules.matrices_of((96, 64), "rows 3")
+        Matrices(whole=(1, 96, 64), dim=1, sizes=(32, 32, 32))
+    """
     entries = [_ENTRY.fullmatch(" ".join(each.lower().split())) for each in (text or "").split(";")]
     if not all(entries):
         raise ValueError(

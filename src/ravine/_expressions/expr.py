@@ -61,7 +61,14 @@ def _binary(op: str, *, swap: bool = False, kind: Kind | None = None) -> Callabl
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Expr:
-    """One node. Integers have 32 bits and wrap; `>>` shifts zeros in."""
+    """A value that the kernel computes on every step: a weight, a gradient, a state or an option.
+
+    It supports arithmetic, `abs`, comparisons, and `&`, `|` and `~` on comparisons. Integer expressions
+    have 32 bits and wrap around, and their `>>` shifts zeros in.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: update / (1 + abs(update)))
+    """
 
     op: str
     args: tuple[Expr, ...] = ()
@@ -173,7 +180,16 @@ def apply(op: str, *values: Value, kind: Kind | None = None) -> Expr:
 
 
 def where(condition: Expr | bool, if_true: Value, if_false: Value) -> Expr:
-    """`if_true` where the condition holds, and `if_false` elsewhere. Both are worked out."""
+    """Chooses between two values for each element. Use it in place of `if` on an expression.
+
+    Args:
+        condition: A comparison.
+        if_true: The result where it holds.
+        if_false: The result elsewhere. Both values are computed.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: rules.where(x.count > 10, update, 0))
+    """
     branches = _alike((if_true, if_false))
     if not isinstance(condition, Expr):  # an option that is a flag
         return branches[not condition]

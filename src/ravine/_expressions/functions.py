@@ -6,44 +6,117 @@ AXES = (Space.BATCH_AXIS, Space.ROW_AXIS, Space.COLUMN_AXIS)
 
 
 def sqrt(x: Value) -> Expr:
+    """The square root of each element.
+
+    Args:
+        x: An expression or a number.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: update / rules.sqrt(x.count))
+    """
     return apply("sqrt", x)
 
 
 def log(x: Value) -> Expr:
+    """The natural logarithm of each element.
+
+    Args:
+        x: An expression or a number.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: update / rules.log(1 + x.count))
+    """
     return apply("log", x)
 
 
 def exp(x: Value) -> Expr:
+    """The exponential of each element.
+
+    Args:
+        x: An expression or a number.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: update * rules.exp(-abs(x.weight)))
+    """
     return apply("exp", x)
 
 
 def tanh(x: Value) -> Expr:
+    """The hyperbolic tangent of each element.
+
+    Args:
+        x: An expression or a number.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: rules.tanh(update))
+    """
     return apply("tanh", x)
 
 
 def atan2(y: Value, x: Value) -> Expr:
+    """The angle of the point (x, y): a bounded form of `y / x` that needs no epsilon.
+
+    Args:
+        y: The numerator.
+        x: The denominator.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: rules.atan2(update, rules.rms(update)))
+    """
     return apply("atan2", y, x)
 
 
 def sign(x: Expr) -> Expr:
-    """-1, 0 or 1; NaN where x is not finite, so that a bad gradient shows in the weight."""
+    """-1, 0 or 1. It is NaN where x is not finite, so that a bad gradient shows in the weight.
+
+    Args:
+        x: An expression.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: rules.sign(update))
+    """
     return apply("sign", x) + x * 0
 
 
 def at_least(x: Value, floor: Value) -> Expr:
-    """The larger of the two. A NaN in x passes through, here and in `at_most`."""
+    """The larger of two values.
+
+    Args:
+        x: The value to limit. A NaN in it passes through.
+        floor: The lower limit.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: rules.at_least(update, -1))
+    """
     x = lift(x)
     return apply("max", x, floor) if x.kind == "int" else where(x < floor, floor, x)
 
 
 def at_most(x: Value, ceiling: Value) -> Expr:
-    """The smaller of the two."""
+    """The smaller of two values.
+
+    Args:
+        x: The value to limit. A NaN in it passes through.
+        ceiling: The upper limit.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: rules.at_most(update, 1))
+    """
     x = lift(x)
     return apply("min", x, ceiling) if x.kind == "int" else where(x > ceiling, ceiling, x)
 
 
 def average(old: Value, new: Value, beta: Value) -> Expr:
-    """One step of an exponential moving average."""
+    """One step of an exponential moving average: `beta * old + (1 - beta) * new`.
+
+    Args:
+        old: The average so far.
+        new: The value to move towards.
+        beta: The decay rate.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: rules.average(update, x.weight, 0.99))
+    """
     return beta * lift(old) + (1 - beta) * lift(new)
 
 
@@ -66,7 +139,7 @@ def to_float(x: Expr) -> Expr:
 
 
 def block_max(x: Expr) -> Expr:
-    """The largest integer in each block of narrow state."""
+    """The largest integer in each block of quantized state."""
     return apply("block_max", x)
 
 

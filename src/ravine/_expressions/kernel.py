@@ -54,7 +54,7 @@ class Kernel(NamedTuple):
 
     @property
     def block(self) -> int:
-        """The block size of narrow state, or 1. Only a grid of one row may end in part of a block."""
+        """The block size of quantized state, or 1. Only a grid of one row may end in part of a block."""
         return max(operand.span for operand in self.operands)
 
     def targets(self, op: str) -> list[int]:

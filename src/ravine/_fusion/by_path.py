@@ -37,22 +37,24 @@ def literal(text: str) -> Any:
 
 
 class Fused(Optimizer):
-    """For configs: imports an optimizer's class, builds it and gives what `ravine.fuse` makes of it.
+    """Imports an optimizer's class, builds it and returns it fused. This is `fuse` for use in configs.
 
     Args:
         params: Tensors, named tensors or groups.
-        optimizer: The path of the class, such as "timm.optim.AdaBelief".
-        lr: The learning rate, or None for the class's own.
-        weight_decay: The rate of weight decay, or None for the class's own.
-        state_format: As in `ravine.fuse`.
-        weight_rounding: As in `ravine.fuse`.
-        max_grad_norm: As in `ravine.fuse`.
-        backend: As in `ravine.fuse`.
+        optimizer: The import path of the class, such as "timm.optim.AdaBelief".
+        lr: The learning rate, or None for the class's default.
+        weight_decay: The rate of weight decay, or None for the class's default.
+        state_format: As in `fuse`.
+        weight_rounding: As in `fuse`.
+        max_grad_norm: As in `fuse`.
+        backend: As in `fuse`.
         options: The class's other arguments. Numbers may be text.
 
     Example:
-        >>> optimizer = ravine.Fused([torch.zeros(8, requires_grad=True)], "torch.optim.Rprop",
-        etas="0.5,1.1")
+        >>> model = torch.nn.Linear(64, 96)
+        >>> optimizer = ravine.Fused(model.parameters(), "torch.optim.Rprop", etas="0.5,1.1")
+        >>> optimizer.defaults["etas"]
+        (0.5, 1.1)
     """
 
     # What the code for names and configs asks of a rule.

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ravine import _torch
 from ravine._formats.roles import Role
-from ravine._fusion import twins
+from ravine._fusion import clones
 from ravine._fusion.kernels import Fusion
 from ravine._fusion.standins import UnfusableError
 from ravine._fusion.trial import tried_roles
@@ -35,7 +35,7 @@ class FusedSteps(Optimizer):
 
     @_torch.disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        fusion, own_step = self._fusion, twins.own_step(self._original)
+        fusion, own_step = self._fusion, clones.own_step(self._original)
         self._opt_called = True  # for a scheduler that was made before
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -101,7 +101,7 @@ class FusedSteps(Optimizer):
         fusion.hand_back(self)
         return _restored, (
             self._original,
-            self.__getstate__() | twins.attributes(self),
+            self.__getstate__() | clones.attributes(self),
             fusion.options,
             fusion.roles,
         )
@@ -162,7 +162,7 @@ def fuse(
     max_grad_norm: float | None = None,
     backend: str = "auto",
 ) -> _Optimizer:
-    """Makes another package's optimizer step on ravine's kernels. It changes in place, and is returned.
+    """Makes another package's optimizer run on ravine's kernels. It is changed in place and returned.
 
     It is first checked against its own code on small tensors. If it cannot be fused, a ValueError names the
     operation and its line, and the optimizer stays as it was.
@@ -180,6 +180,8 @@ def fuse(
         >>> optimizer = ravine.fuse(torch.optim.Rprop(model.parameters()))
         >>> model(torch.ones(64)).sum().backward()
         >>> optimizer.step()
+        >>> isinstance(optimizer, torch.optim.Rprop)
+        True
     """
     if not isinstance(optimizer, Optimizer) or isinstance(optimizer, RuleOptimizer):
         remedy = (

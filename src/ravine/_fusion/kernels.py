@@ -15,7 +15,7 @@ from ravine._engine.plan import Batch
 from ravine._engine.planner import Planner
 from ravine._engine.trace import Traits, Varying
 from ravine._formats.roles import Role
-from ravine._fusion import twins
+from ravine._fusion import clones
 from ravine._fusion.graphs import Graph, key_of, replay
 from ravine._fusion.roles import roles_of, still_hold
 from ravine._fusion.standins import StandIn, UnfusableError
@@ -89,19 +89,19 @@ class Fusion:
 
     def prepare(self, optimizer: Optimizer, call: Callable[[Any], Any]) -> Callable[[], None]:
         """Gives what takes the step. Raises UnfusableError, before anything has changed, if nothing can."""
-        sets, twin, shown = trace(optimizer, self.cls, self.known, call)
+        sets, clone, shown = trace(optimizer, self.cls, self.known, call)
         stepping = [each for each in sets if each.graph]
         traits = list(map(self._traits, stepping))
         layouts = {
             each: self._layout(each.params[0], own) for each, own in zip(stepping, traits, strict=True)
         }
-        return functools.partial(self._step, optimizer, sets, twin, shown, traits, layouts)
+        return functools.partial(self._step, optimizer, sets, clone, shown, traits, layouts)
 
     def _step(
         self,
         optimizer: Optimizer,
         sets: list[Alike],
-        twin: Optimizer,
+        clone: Optimizer,
         shown: Known,
         traits: list[Traits],
         layouts: Mapping[Alike, Layout],
@@ -124,7 +124,7 @@ class Fusion:
             plan.run(gathered, groups, dict)
             self.clock.tick()
             self.known = known
-            twins.adopt_settings(optimizer, twin)
+            clones.adopt_settings(optimizer, clone)
             for each in sets:
                 for param in each.params if each.state else ():
                     self._show(param, optimizer.state[param], each.state)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ravine._engine.trace import GRAD, WEIGHT
 from ravine._expressions.expr import Expr, Space, as_float, lift
-from ravine._fusion import twins
+from ravine._fusion import clones
 from ravine._fusion.graphs import Graph, graph_of, key_of, named_input
 from ravine._fusion.operations import truth
 from ravine._fusion.recorder import Recorder
@@ -45,7 +45,7 @@ def _hashable(value: Any) -> Hashable:
         return value.item(), value.dtype, value.ndim
     if isinstance(value, tuple | list):
         return tuple(map(_hashable, value))
-    if any(isinstance(leaf, Tensor) for leaf in twins.leaves(value)):
+    if any(isinstance(leaf, Tensor) for leaf in clones.leaves(value)):
         raise UnfusableError(f"keeps tensors in a {type(value).__name__} within its state")
     return id(value)
 
@@ -134,7 +134,7 @@ def _outcome(
     cells = [weight.cell]
     for name, value in alike.state.items():
         if not isinstance(value, StandIn):
-            if any(isinstance(recorder.current(leaf), StandIn) for leaf in twins.leaves(value)):
+            if any(isinstance(recorder.current(leaf), StandIn) for leaf in clones.leaves(value)):
                 raise UnfusableError(f"keeps tensors in a {type(value).__name__} within its state")
             continue
         if value.cell in cells or value.cell.owner not in (None, owner):
@@ -173,7 +173,7 @@ def _located(error: Exception) -> UnfusableError:
 def trace(
     optimizer: Optimizer, cls: type[Optimizer], known: Known, call: Callable[[Any], Any]
 ) -> tuple[list[Alike], Optimizer, Known]:
-    """Changes nothing. Gives the sets with their graphs, the twin that took the step, and what it
+    """Changes nothing. Gives the sets with their graphs, the clone that took the step, and what it
     has shown."""
     sets, recorder = _sets(optimizer, known), Recorder()
     pairs = [_stand_ins(optimizer, each.params[0], known) for each in sets]
@@ -182,19 +182,19 @@ def trace(
         [weight for each, (weight, _) in zip(sets, pairs, strict=True) if each.group == index]
         for index in range(len(optimizer.param_groups))
     ]
-    twin = twins.twin_of(optimizer, cls, members, {weight: state for weight, state in pairs if state})
+    clone = clones.clone_of(optimizer, cls, members, {weight: state for weight, state in pairs if state})
     try:
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), recorder:
-            call(twin)
+            call(clone)
     except Exception as error:
         raise _located(error) from None
-    outside = [twins.attributes(twin), *map(twins.options_of, twin.param_groups)]
-    if any(isinstance(recorder.current(leaf), StandIn) for leaf in twins.leaves(outside)) or not all(
-        isinstance(key, Weight) for key in twin.state
+    outside = [clones.attributes(clone), *map(clones.options_of, clone.param_groups)]
+    if any(isinstance(recorder.current(leaf), StandIn) for leaf in clones.leaves(outside)) or not all(
+        isinstance(key, Weight) for key in clone.state
     ):
         raise UnfusableError("keeps values of its parameters outside their own state")
     shown = Known()
     for each, (weight, _), owner in zip(sets, pairs, owners, strict=True):
         assert owner
-        shown |= _outcome(each, weight, owner, twin.state.get(weight, {}), recorder)
-    return sets, twin, shown
+        shown |= _outcome(each, weight, owner, clone.state.get(weight, {}), recorder)
+    return sets, clone, shown

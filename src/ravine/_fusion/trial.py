@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ravine._engine import sharding
 from ravine._formats.roles import Role
-from ravine._fusion import twins
+from ravine._fusion import clones
 from ravine._fusion.kernels import Fusion
 from ravine._fusion.standins import UnfusableError
 from ravine._fusion.tracing import copied
@@ -51,7 +51,7 @@ def _small(optimizer: Optimizer, param: Tensor, seed: int) -> tuple[Tensor, dict
     return weight, state
 
 
-def _twin(optimizer: Optimizer, cls: type[Optimizer]) -> Any:
+def _clone(optimizer: Optimizer, cls: type[Optimizer]) -> Any:
     """With two of each kind, to show a count or a sum that goes over the parameters."""
     members, state = [], {}
     for group in optimizer.param_groups:
@@ -64,16 +64,16 @@ def _twin(optimizer: Optimizer, cls: type[Optimizer]) -> Any:
         pairs = [_small(optimizer, param, seed) for seed, param in enumerate(chosen)]
         members.append([weight for weight, _ in pairs])
         state |= {weight: own for weight, own in pairs if own}
-    twin = twins.twin_of(optimizer, cls, members, state)
-    for group in twin.param_groups:
+    clone = clones.clone_of(optimizer, cls, members, state)
+    for group in clone.param_groups:
         if "lr" in group and group["lr"] is not None and not group["lr"]:  # at the start of a warm-up
             group["lr"] = group.get("initial_lr") or 1e-3
-    getattr(twin, "train", lambda: None)()
-    return twin
+    getattr(clone, "train", lambda: None)()
+    return clone
 
 
-def _give_gradients(twin: Optimizer, step: int) -> list[Tensor]:
-    params = [param for group in twin.param_groups for param in group["params"]]
+def _give_gradients(clone: Optimizer, step: int) -> list[Tensor]:
+    params = [param for group in clone.param_groups for param in group["params"]]
     for index, param in enumerate(params):
         param.grad = (_noise(param.shape, 1000 + index) + _noise(param.shape, 2000 * (step + 1) + index)) * (
             1 + index % 3
@@ -98,14 +98,14 @@ def _check_close(what: str, actual: Any, expected: Any, tolerance: float, start:
 
 def tried_roles(optimizer: Optimizer, cls: type[Optimizer]) -> dict[str, Role]:
     """Raises UnfusableError unless the two agree. Gives the roles that the states have shown."""
-    twins.check_self_contained(optimizer)
-    fusion, step, drawn = Fusion(cls, _PLAIN), twins.own_step(cls), random.getstate()
+    clones.check_self_contained(optimizer)
+    fusion, step, drawn = Fusion(cls, _PLAIN), clones.own_step(cls), random.getstate()
     with (
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(action="ignore"),
         contextlib.redirect_stdout(io.StringIO()),
     ):
-        fused, plain = _twin(optimizer, cls), _twin(optimizer, cls)
+        fused, plain = _clone(optimizer, cls), _clone(optimizer, cls)
         start = [param.detach().double().flatten() for param in _give_gradients(plain, 0)]
         for number in range(_STEPS):
             actual, expected = _give_gradients(fused, number), _give_gradients(plain, number)
@@ -126,7 +126,7 @@ def tried_roles(optimizer: Optimizer, cls: type[Optimizer]) -> dict[str, Role]:
         for name, value in plain.state[theirs].items():
             _check_close(f"state {name!r}", fused.state[ours].get(name), value, tolerance)
     for ours, theirs in zip(
-        [vars(fused), *fused.param_groups], [twins.attributes(plain), *plain.param_groups], strict=True
+        [vars(fused), *fused.param_groups], [clones.attributes(plain), *plain.param_groups], strict=True
     ):
         for name, value in theirs.items():
             _check_close(repr(name), ours.get(name), value, _TOLERANCE)

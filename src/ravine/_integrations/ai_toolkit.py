@@ -49,9 +49,18 @@ def get_optimizer(
     learning_rate: float = 1e-6,
     optimizer_params: Mapping[str, Any] | None = None,
 ) -> RuleOptimizer:
-    """Replaces ai-toolkit's function of this name, with the same names and defaults.
+    """A replacement for ai-toolkit's function of this name, with the same optimizer names and defaults.
 
-    For Prodigy and D-Adaptation a learning rate below 0.1 is replaced by 1.0, with a warning.
+    Args:
+        params: A module, parameters or groups.
+        optimizer_type: One of `ravine.names("ai-toolkit")`.
+        learning_rate: For Prodigy and D-Adaptation, a value below 0.1 is replaced by 1.0, with a warning.
+        optimizer_params: The optimizer's other arguments.
+
+    Example:
+        >>> optimizer = ravine.get_optimizer(torch.nn.Linear(64, 96).parameters(), "adamw8bit", 1e-4)
+        >>> optimizer.defaults["eps"]
+        1e-06
     """
     given = dict(optimizer_params) if isinstance(optimizer_params, Mapping) else optimizer_params
     options = parse_arguments(given, "optimizer_params")

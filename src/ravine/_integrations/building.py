@@ -60,15 +60,21 @@ def latest_step_size() -> dict[str, float]:
 
 
 def from_config(config: ConfigSource, model: Parameters, *, dialect: str | None = None) -> RuleOptimizer:
-    """Build the optimizer that a whole training config describes.
+    """Builds the optimizer that a trainer's config describes.
 
-    Schedules and clipping that the tool's training loop applies are left to your loop. Nothing in the
-    config is evaluated or imported.
+    Schedules and clipping that the trainer's loop would apply are left to your loop. Nothing in the config
+    is evaluated or imported.
 
     Args:
-        config: the path of a YAML, TOML or JSON file, or a mapping (an OmegaConf one too).
-        model: the module to train; or parameters, if the config picks none by name.
-        dialect: the tool that the config was written for, as in `create`. By default the keys tell.
+        config: The path of a YAML, TOML or JSON file, or a mapping (including OmegaConf's).
+        model: The module to train. Parameters will do, if the config picks none by name.
+        dialect: The tool that the config was written for, as in `create`. By default its keys decide.
+
+    Example:
+        >>> config = {"optimizer_type": "Lion8bit", "learning_rate": 1e-4}  # kohya's keys
+        >>> optimizer = ravine.from_config(config, torch.nn.Linear(64, 96))
+        >>> type(optimizer).__name__, optimizer.defaults["state_format"]
+        ('Lion', '8bit')
     """
     found = read_config(config, dialect)
     if found.rule is FUSED.rule:

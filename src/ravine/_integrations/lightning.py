@@ -18,6 +18,10 @@ class LightningCallback(LightningDoctor):
 
     Args:
         doctor: True prints the Doctor's report at the end; a file name ending in .html also saves its page.
+
+    Example:
+        >>> import lightning
+        >>> trainer = lightning.Trainer(callbacks=[ravine.LightningCallback(doctor=True)], logger=False)
     """
 
     def __init__(self, doctor: bool | str = False) -> None:

@@ -36,19 +36,24 @@ def _settings(args: Any) -> dict[str, Any]:
 
 
 def for_trainer(name: str, model: nn.Module, args: Any, **options: Any) -> RuleOptimizer:
-    """Build an optimizer for `Trainer(..., optimizers=(optimizer, None))` from its `TrainingArguments`.
+    """Builds an optimizer for `Trainer(..., optimizers=(optimizer, None))` from its `TrainingArguments`.
 
     It takes `learning_rate`, `adam_beta1`, `adam_beta2`, `adam_epsilon`, `weight_decay` and `optim_args`,
-    as far as the rule has such options, and spares biases and norms from decay in Trainer's own two groups.
-    Trainer still schedules the lr and clips. With `optimizer_cls_and_kwargs`, by contrast, it drops the
-    arguments' lr and betas and overrides the keywords' weight decay. Under FSDP, Trainer takes no
-    optimizer: use `ravine.patch_trainers` there.
+    where the optimizer has such options. As in Trainer, biases and norms get no weight decay. Trainer
+    still schedules the lr and clips. Under FSDP, Trainer accepts no prebuilt optimizer: use
+    `patch_trainers` there.
 
     Args:
-        name: one of `ravine.names("transformers")`: ravine's own names and Trainer's.
-        model: the model. Adapters that the trainer adds to it, as with `peft_config=`, are trained too.
+        name: One of `ravine.names("transformers")`, which are ravine's own names and Trainer's.
+        model: The model. Adapters that the trainer adds to it, as with `peft_config=`, are trained too.
         args: `TrainingArguments`, or a subclass such as TRL's `SFTConfig`.
-        options: the rule's arguments, which override `args`.
+        options: The optimizer's own arguments, which override `args`.
+
+    Example:
+        >>> from transformers import TrainingArguments
+        >>> args = TrainingArguments("out", learning_rate=2e-5, use_cpu=True)
+        >>> ravine.for_trainer("adamw8bit", torch.nn.Linear(64, 96), args).param_groups[0]["lr"]
+        2e-05
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"for_trainer needs the model itself, not {type(model).__name__}.")

@@ -23,7 +23,7 @@ from ravine._optimizer.settings import (
     warn_of_misspelt_keys,
     with_own_tensors,
 )
-from ravine._optimizer.steps import TORN, SteppingOptimizer
+from ravine._optimizer.steps import PARTIAL_STEP, SteppingOptimizer
 
 
 class RuleOptimizer(SteppingOptimizer):
@@ -134,14 +134,14 @@ class RuleOptimizer(SteppingOptimizer):
         return {**self._running, **{name: group[option] for name, option in self._starts_at.items()}}
 
     def effective_lr(self) -> list[float]:
-        """Each group's step size for the next step: `d * lr` for the rules that find their own."""
+        """Returns each group's next step size: its lr, or `d * lr` where the optimizer estimates `d`."""
         return [float(group["lr"]) * float(group.get("d", 1.0)) for group in self.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
         if self._early.params and self._early.params >= {id(p) for p in params_of(self) if p.requires_grad}:
             self._end_step()
-        if self._is_torn:
-            warnings.warn(TORN, RuntimeWarning, stacklevel=2)
+        if self._is_partial:
+            warnings.warn(PARTIAL_STEP, RuntimeWarning, stacklevel=2)
         elif self._early.params:
             warnings.warn(
                 "Parameters have stepped one by one, and step() has not ended that step, so others may "
@@ -153,11 +153,16 @@ class RuleOptimizer(SteppingOptimizer):
             return super().state_dict()
 
     def export_state_dict(self, *, decay_scaling: str | None = None, to: str | None = None) -> dict[str, Any]:
-        """A copy of the state as the package that this rule follows saves it, for that package to load.
+        """Returns a copy of the state in the layout of the reference implementation, for that package to
+        load.
 
-        `decay_scaling="schedule"` is for Composer and llm-foundry. `to="bitsandbytes"` writes that package's
-        layout, with its 8-bit codes if the state is quantized. What the package could not continue from is
-        refused.
+        Args:
+            decay_scaling: "schedule" writes the layout of Composer and llm-foundry.
+            to: "bitsandbytes" writes that package's layout, with its 8-bit codes if the state is
+                quantized.
+
+        Raises:
+            ValueError: The other package lacks an option that is in use.
         """
         return export(self, decay_scaling, to)
 

@@ -63,19 +63,24 @@ def option(
 ) -> Any:
     """Declares an option of the optimizer, as the default of a transform's argument.
 
-        def scale(x, update, beta=rules.option(0.9, "The momentum's decay rate.", "[0, 1)")): ...
-
-    Flags, names and None reach the transform as they are, and each value gets a kernel of its own. Numbers
-    reach it as expressions, so that a schedule compiles nothing.
+    Flags, names and None reach the transform as plain Python values, and each value gets its own kernel.
+    Numbers reach it as expressions, so that changing them compiles nothing.
 
     Args:
         default: A flag, a number, a tuple of numbers, one of the names in `within`, or None.
-        help: A sentence for the docstring.
+        help: A sentence for the optimizer's docstring.
         within: The interval of a number, or the allowed names.
         kind: `int` for a whole number, or `str` for any text.
-        may_be_none: Whether None is a value too, as it is if it is the default.
+        may_be_none: Whether None is allowed. It always is if it is the default.
         for_all_groups: Whether every parameter group must have the same value.
-        added_later: Set it if there are checkpoints from before the option. They then load with its default.
+        added_later: Set it if there are checkpoints from before the option. They then load with its
+            default.
+
+    Example:
+        >>> def smooth(x, update, beta=rules.option(0.9, "The decay rate.", "[0, 1)")):
+        ...     return x.average("exp_avg", update, beta)
+        >>> rules.optimizer("Mine", smooth)(torch.nn.Linear(2, 2).parameters()).defaults["beta"]
+        0.9
     """
     parse: Parser
     annotation: Any
@@ -96,22 +101,35 @@ def option(
 
 
 def running(start: bool | float | str, *, for_all_groups: bool = False) -> Any:
-    """Declares a value that each group keeps and that `advance` moves on, such as Prodigy's `d`.
+    """Declares a number that each group keeps and that `advance` updates, such as Prodigy's `d`.
 
     Args:
         start: Its first value, or the name of the option that holds that.
-        for_all_groups: Whether all groups share the rule's running values, which the first group's options
-            then move on.
+        for_all_groups: Whether all groups share the running values. The first group's options then update
+            them.
+
+    Example:
+        >>> def scale(x, update, size=rules.running(1.0)):
+        ...     x.report("squares", update**2)
+        ...     return update / size
+        >>> def advance(total):
+        ...     return {"size": 1e-8 + rules.sqrt(total("squares"))}
+        >>> Mine = rules.optimizer("Mine", scale, advance=advance)
     """
     return Running(start, for_all_groups)
 
 
 def switch(decide: Callable[[Mapping[str, Any]], Any]) -> Any:
-    """Declares an argument that is worked out from a group's plain values, for the transform to branch on.
+    """Declares a plain Python value, computed from a group's options, that a transform can use in an `if`.
 
-        def step(x, update, has_momentum=rules.switch(lambda group: group["momentum"] != 0)): ...
+    Args:
+        decide: Takes the group and returns the value. Each result gets its own kernel.
 
-    Each result gets a kernel of its own.
+    Example:
+        >>> has_momentum = rules.switch(lambda group: group["beta"] > 0)
+        >>> def smooth(x, update, beta=rules.option(0.0), is_on=has_momentum):
+        ...     return x.average("exp_avg", update, beta) if is_on else update
+        >>> Mine = rules.optimizer("Mine", smooth)
     """
     return Switch(decide)
 
@@ -121,14 +139,22 @@ SHARED: dict[str, Option] = {
     "lr": Option(1e-3, "The learning rate.", Range(0), float | Tensor),
     "weight_decay": option(0.0, "The rate of weight decay.", "[0, inf)"),
     "state_format": option(
-        "auto", "How state is stored: fp32, bf16, 8bit, 4bit, or like the weights.", STATE_FORMATS
+        "auto",
+        'How state is stored: "fp32", "bf16", "8bit", "4bit", or "auto" to follow the weights.',
+        STATE_FORMATS,
     ),
-    "weight_rounding": option("stochastic", "How a 16-bit weight takes its update.", WEIGHT_ROUNDINGS),
+    "weight_rounding": option(
+        "stochastic",
+        'How updates to 16-bit weights are rounded: "stochastic", "nearest" or "compensated".',
+        WEIGHT_ROUNDINGS,
+    ),
     "decay_scaling": option(
         "lr", 'Whether weight decay is multiplied by the "lr", or only by its "schedule".', ("lr", "schedule")
     ),
     "max_grad_norm": option(None, "Clips the gradients' global norm inside the step.", "(0, inf]"),
-    "backend": option("auto", "What runs the step: llvm, triton or eager.", BACKENDS),
+    "backend": option(
+        "auto", 'What runs the step: "llvm", "triton", "eager", or "auto" to pick by device.', BACKENDS
+    ),
     "capturable": option(False, "Lets a CUDA graph replay the step."),
     "cautious_decay": option(
         False,

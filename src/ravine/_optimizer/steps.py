@@ -43,7 +43,7 @@ from ravine._optimizer.settings import (
 from ravine._optimizer.sparse import SparseSteps
 from ravine._torch import disable_dynamo, is_traced
 
-TORN = (
+PARTIAL_STEP = (
     "A step was interrupted, so some weights and state have taken it and others have not. "
     "Resume from an earlier checkpoint."
 )
@@ -94,7 +94,7 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
         self._places = {}
         self._sparse = SparseSteps()
         self._early = EarlySteps()
-        self._is_torn = self._has_ended_itself = False
+        self._is_partial = self._has_ended_itself = False
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -188,8 +188,8 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
                 ]
             else:
                 check_not_capturing(device, "it counts steps on the host")
-        if self._is_torn:
-            warnings.warn(TORN, RuntimeWarning, stacklevel=2)
+        if self._is_partial:
+            warnings.warn(PARTIAL_STEP, RuntimeWarning, stacklevel=2)
         changes: dict[int, Group] = {}
 
         def totals() -> Totals:
@@ -206,11 +206,11 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
 
         # NumPy would warn of the branch that a where() drops.
         with DeferredInterrupts(), np.errstate(all="ignore"):
-            was_torn, self._is_torn = self._is_torn, True
+            was_partial, self._is_partial = self._is_partial, True
             try:
                 plan.run(gathered, settings, next_values)
             except Exception as error:
-                error.add_note(TORN)
+                error.add_note(PARTIAL_STEP)
                 raise
             if not is_whole_step:
                 self._early.totals = totals()
@@ -221,7 +221,7 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
                     self._clock.tick()
                 if self._early.values:
                     self._early = EarlySteps()
-            self._is_torn = was_torn
+            self._is_partial = was_partial
         if is_whole_step:
             plan.wait_for_offloaded_state()
             self._after_step()
@@ -246,10 +246,14 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
                     group[name] = value if isinstance(value, Tensor) else type(self._running[name])(value)
 
     def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
-        """Updates one parameter now, as OneTrainer's and kohya's hooks ask. Free its gradient afterwards.
+        """Updates one parameter now, for gradient hooks such as OneTrainer's. Free its gradient afterwards.
 
-        The step ends with `step()`, or else when a parameter comes again.
-        `group` and `i` say where the parameter is, which the optimizer knows by itself.
+        The step ends with `step()`, or else when the same parameter comes again.
+
+        Args:
+            p: The parameter.
+            group: Its group. Accepted for compatibility; the optimizer looks it up.
+            i: Its index in the group. Accepted likewise.
         """
         self._step_some([p])
 
@@ -292,10 +296,13 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
             self._has_ended_itself = False
 
     def step_in_backward(self, accumulation_steps: int = 1, *, enabled: bool = True) -> None:
-        """From now on, updates each parameter as soon as its gradient is complete, and frees that gradient.
+        """From now on, updates each parameter during the backward pass and then frees its gradient.
 
-        The loop stays as it is. Of the `accumulation_steps` backward passes of a step, the last updates.
-        `enabled=False` goes back to the plain step.
+        The training loop stays as it is.
+
+        Args:
+            accumulation_steps: The number of backward passes in one step. The last of them updates.
+            enabled: False goes back to updating in `step()`.
         """
         count = whole(1)("accumulation_steps", accumulation_steps)
         hooks = BackwardHooks(self, count) if parse_flag("enabled", enabled) else None
@@ -322,7 +329,7 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
         return False
 
     def active_backends(self) -> tuple[str, ...]:
-        """The back ends that recent steps ran on; none before the first step."""
+        """Returns the back ends that recent steps ran on. There are none before the first step."""
         buckets = self._planner.plan.buckets if self._planner.plan else ()
         return tuple(sorted({name for bucket in buckets for name in bucket.backends}))
 

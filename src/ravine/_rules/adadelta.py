@@ -26,8 +26,20 @@ class Adadelta(
 ):
     """Adadelta (Zeiler, arXiv 1212.5701), with the arguments of `torch.optim.Adadelta`.
 
-        u = g * sqrt(a + eps) / sqrt(v + eps),   where v averages g**2 and a averages u**2
+        v <- rho * v + (1 - rho) * g**2
+        u = g * sqrt(a + eps) / sqrt(v + eps)
+        a <- rho * a + (1 - rho) * u**2
         p <- p - lr * u
 
-    State: two values per element, of which a has at least 8 bits. Weight decay is added to the gradient.
+    Weight decay is added to the gradient.
+
+    State: 8 bytes per parameter in fp32. `a` is never quantized below 8 bits.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.Adadelta([weight])
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9968, -1.9968])
     """

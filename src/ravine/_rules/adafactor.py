@@ -28,10 +28,10 @@ def _adafactor(
     update: Expr,
     lr: Expr,
     eps: tuple[Expr, Expr] = option(
-        (1e-30, 1e-3), "Added to the squares; the least scale of a tensor.", "[0, inf)"
+        (1e-30, 1e-3), "Added to g**2, and the lower limit of rms(p).", "[0, inf)"
     ),
     clip_threshold: Expr = option(1.0, "The largest root mean square of an update.", "(0, inf)"),
-    decay_rate: Expr = option(-0.8, "The squares decay at the rate 1 - t**decay_rate.", "(-inf, 0]"),
+    decay_rate: Expr = option(-0.8, "The second moment decays at the rate 1 - t**decay_rate.", "(-inf, 0]"),
     beta1: Expr | None = option(None, "The decay rate of a momentum, or None for none.", "[0, 1)"),
     scale_parameter: bool = option(True, "Multiplies the lr by the tensor's root mean square."),
     relative_step: bool = option(True, "Uses the rule's own schedule."),
@@ -77,15 +77,28 @@ class Adafactor(
     check=_check,
     lr=None,
 ):
-    """Adafactor (Shazeer and Stern, arXiv 1804.04235) as transformers has it, which torch's is not.
+    """Adafactor (Shazeer and Stern, arXiv 1804.04235), with the arguments of `transformers.Adafactor`.
 
-        u = g / sqrt(V), where V_ij = R_i * C_j / mean(R) averages g**2 + eps[0] by row and column
-        a = lr * max(eps[1], rms(p)), or lr without scale_parameter
+        R, C = moving averages of g**2 + eps[0], by row and by column
+        u = g / sqrt(R_i * C_j / mean(R))
+        a = lr * max(eps[1], rms(p))      (a = lr without scale_parameter)
         p <- p - a * (u / max(1, rms(u) / clip_threshold) + weight_decay * p)
 
-    With `relative_step`, lr is the peak of the rule's own schedule min(0.01, 1 / sqrt(t)): None
-    means 0.01, and another value or a scheduler scales the whole of it. State: a row and a column
-    a matrix; one value a weight for vectors, and one more with `beta1`.
+    `torch.optim.Adafactor` is a different algorithm. With `relative_step`, the step size follows the
+    built-in schedule `min(0.01, 1 / sqrt(t))` and `lr` is its peak: None means 0.01, and another value or
+    a scheduler scales the whole schedule. AdamW's lr carries over with `relative_step=False,
+    scale_parameter=False`.
+
+    State: one row and one column for each matrix. Vectors keep 4 bytes per parameter, and `beta1` adds 4
+    to every tensor.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.Adafactor([weight], lr=0.1, relative_step=False, scale_parameter=False)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
     """
 
     def effective_lr(self) -> list[float]:

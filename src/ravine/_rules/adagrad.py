@@ -30,6 +30,16 @@ class Adagrad(
         s <- s + g**2
         p <- p - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
 
-    State: one value a weight, never narrower than 8 bits. Decay joins the gradient unless
-    `decay_scaling="schedule"` is set.
+    Weight decay is added to the gradient, unless `decay_scaling="schedule"`. Without weight decay, a
+    sparse gradient updates only its own rows.
+
+    State: 4 bytes per parameter in fp32. It is never quantized below 8 bits.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.Adagrad([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
     """

@@ -19,8 +19,19 @@ class Adam(
         v <- beta2 * v + (1 - beta2) * g**2
         p <- p - lr * (m / (1 - beta1**t)) / (sqrt(v / (1 - beta2**t)) + eps)
 
-    State: two values a weight; three with `amsgrad`, whose squares are never narrower than bf16.
-    Decay joins the gradient unless `decoupled_weight_decay` or `decay_scaling="schedule"` is set.
+    Weight decay is added to the gradient, unless `decoupled_weight_decay` or `decay_scaling="schedule"` is
+    set.
+
+    State: 8 bytes per parameter in fp32. `amsgrad` adds 4, and keeps the second moments in at least 16
+    bits.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.Adam([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
     """
 
 
@@ -36,7 +47,22 @@ class AdamW(
     fixed={"decoupled_weight_decay": True},
     weight_decay=1e-2,
 ):
-    """Adam with decoupled decay (Loshchilov and Hutter, arXiv 1711.05101), as `torch.optim.AdamW`.
+    """Adam with decoupled weight decay (Loshchilov and Hutter, arXiv 1711.05101).
 
-    Each step also takes `lr * weight_decay * p` from the weight.
+        m <- beta1 * m + (1 - beta1) * g
+        v <- beta2 * v + (1 - beta2) * g**2
+        u = (m / (1 - beta1**t)) / (sqrt(v / (1 - beta2**t)) + eps)
+        p <- p - lr * (u + weight_decay * p)
+
+    The arguments are those of `torch.optim.AdamW`.
+
+    State: 8 bytes per parameter in fp32, 2.13 with `state_format="8bit"` and 1.13 with `"4bit"`.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.AdamW([weight], lr=0.1, weight_decay=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.8900, -1.8800])
     """

@@ -24,10 +24,21 @@ class Adamax(
     reference=torchs("Adamax", "betas", "exp_avg exp_inf"),
     lr=2e-3,
 ):
-    """Adam with a fading maximum in place of the root (arXiv 1412.6980), as `torch.optim.Adamax`.
+    """Adamax (Kingma and Ba, arXiv 1412.6980), with the arguments of `torch.optim.Adamax`.
 
+        m <- beta1 * m + (1 - beta1) * g
         u <- max(beta2 * u, |g| + eps)
         p <- p - lr * m / (1 - beta1**t) / u
 
-    State: two values per element, of which u has at least 16 bits. Weight decay is added to the gradient.
+    Weight decay is added to the gradient.
+
+    State: 8 bytes per parameter in fp32. `u` is kept in at least 16 bits.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.Adamax([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
     """

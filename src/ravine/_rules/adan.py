@@ -40,10 +40,19 @@ class Adan(
         step="group",
     ),
 ):
-    """Adam with a momentum of the gradient's changes (Xie et al., arXiv 2208.06677), as timm has it.
+    """Adam with a momentum of the gradient's changes (Xie et al., arXiv 2208.06677), as in timm.
 
-        m, d, v average g, c = g - g_before and (g + beta2 * c)**2, each bias-corrected
+        c = g - (the previous step's g)
+        m, d, v = bias-corrected moving averages of g, c and (g + beta2 * c)**2
         p <- (p - lr * (m + beta2 * d) / (sqrt(v) + eps)) / (1 + lr * weight_decay)
 
-    State: four values per element, of which the last gradient has at least 16 bits.
+    State: 16 bytes per parameter in fp32. The previous gradient is kept in at least 16 bits.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.Adan([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
     """

@@ -10,7 +10,7 @@ def _scale_by_ademamix(
     alpha: Expr = option(5.0, "The weight of the slow momentum.", "[0, inf)"),
     t_alpha: Expr | None = option(None, "The steps over which alpha warms up.", "[1, inf)", kind=int),
     t_beta3: Expr | None = option(None, "The steps over which beta3 warms up.", "[1, inf)", kind=int),
-    eps: Expr = option(1e-8, "Added to the root of the squares.", "[0, inf)"),
+    eps: Expr = option(1e-8, "Added to the root of the second moment.", "[0, inf)"),
 ) -> Expr:
     beta1, beta2, beta3 = betas
     if t_alpha is not None:
@@ -32,12 +32,21 @@ class AdEMAMix(
     signature="lr betas alpha t_alpha t_beta3 eps weight_decay",
     weight_decay=1e-2,
 ):
-    """AdamW with a second, slow momentum (Pagliardini et al., arXiv 2409.03137), as bitsandbytes has it.
+    """AdamW with a second, slow momentum (Pagliardini et al., arXiv 2409.03137), as in bitsandbytes.
 
-        m1, m2, v average g, g and g**2 with beta1, beta3 and beta2
+        m1, m2, v = moving averages of g, g and g**2, with beta1, beta3 and beta2
         u = (m1 / (1 - beta1**t) + alpha * m2) / (sqrt(v / (1 - beta2**t)) + eps)
         p <- p - lr * (u + weight_decay * p)
 
-    `t_alpha` and `t_beta3` warm alpha and beta3 up over that many steps. State: three values a
-    weight, of which m2 is never narrower than 8 bits. AdamW's settings carry over.
+    `t_alpha` and `t_beta3` warm alpha and beta3 up over that many steps. AdamW's settings carry over.
+
+    State: 12 bytes per parameter in fp32. `m2` is never quantized below 8 bits.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.AdEMAMix([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.8989, -1.8980])
     """

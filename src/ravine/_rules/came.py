@@ -31,10 +31,21 @@ class CAME(
     ),
     lr=2e-4,
 ):
-    """Adafactor with momentum, and smaller steps where the two disagree (Luo et al., arXiv 2307.02047).
+    """Adafactor with a momentum that is scaled by its confidence (Luo et al., arXiv 2307.02047).
 
-        u = g / sqrt(V), clipped as in Adafactor;   m averages u;   S averages (u - m)**2
-        p <- p - lr * (m / sqrt(S) + weight_decay * p),   without S for vectors
+        u = g / sqrt(V), clipped as in Adafactor
+        m, S = moving averages of u and (u - m)**2
+        p <- p - lr * (m / sqrt(S) + weight_decay * p)      (without S for vectors)
 
-    The arguments are came-pytorch's. State: one value per element, and V and S by row and column.
+    The arguments are those of came-pytorch. `V` and `S` are factored into rows and columns.
+
+    State: 4 bytes per parameter in fp32, plus two rows and two columns for each matrix.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.CAME([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9900, -1.9900])
     """

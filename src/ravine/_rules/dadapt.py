@@ -35,7 +35,7 @@ def _adam(
     d: Expr,
     k: Expr,
     betas: tuple[Expr, Expr] = _BETAS,
-    eps: Expr = option(1e-8, "Added to the root of the squares.", "(0, inf)"),
+    eps: Expr = option(1e-8, "Added to the root of the second moment.", "(0, inf)"),
     decouple: bool = option(False, "Shrinks the weights, rather than adding the decay to the gradient."),
     use_bias_correction: bool = option(False, "Corrects both averages for starting at zero."),
     growth_rate: Expr = distance.GROWTH_RATE,
@@ -83,13 +83,28 @@ class DAdaptAdam(
     observe=distance.watch,
     lr=1.0,
 ):
-    """Adam that finds its own step size d (Defazio and Mishchenko, arXiv 2301.07733), as dadaptation.
+    """Adam that estimates its own step size `d` (Defazio and Mishchenko, arXiv 2301.07733).
 
-        m, v, s average d * lr * g, g**2 and d * lr * g;   N averages d * lr * sum(g * s / (sqrt(v) + eps))
-        d <- max(d, N / ((1 - sqrt(beta2)) * sum(|s|)));   p <- p - m / (sqrt(v) + eps)
+        m, v, s = moving averages of d * lr * g, g**2 and d * lr * g
+        N = moving average of d * lr * sum(g * s / (sqrt(v) + eps))
+        d <- max(d, N / ((1 - sqrt(beta2)) * sum(|s|)))
+        p <- p - m / (sqrt(v) + eps)
 
-    Leave lr at 1. It is a multiplier, which may differ between groups, as may the group key
-    `layer_scale`. State: three values a weight. Decay joins the gradient unless `decouple` is set.
+    The arguments are those of the dadaptation package. Leave `lr` at 1: it multiplies `d`, and may differ
+    between groups, as may the group key `layer_scale`. Weight decay is added to the gradient unless
+    `decouple` is set.
+
+    State: 12 bytes per parameter in fp32.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.DAdaptAdam([weight])
+        >>> for _ in range(10):
+        ...     optimizer.zero_grad()
+        ...     weight.square().sum().backward()
+        ...     optimizer.step()
+        >>> print(f"{optimizer.effective_lr()[0]:.1g}")  # it started at 1e-06
+        0.5
     """
 
 
@@ -105,11 +120,25 @@ class DAdaptLion(
     lr=1.0,
     betas=(0.9, 0.99),
 ):
-    """Lion that finds its own step size d, as the dadaptation package has it.
+    """Lion that estimates its own step size `d`, with the arguments of `dadaptation.DAdaptLion`.
 
-        u = sign(beta1 * m + (1 - beta1) * g);   p <- p - d * lr * (u + weight_decay * p)
-        m, s average d * lr * g and d * lr * u;   N averages d * lr * sum(u * s);   d as in DAdaptAdam
+        u = sign(beta1 * m + (1 - beta1) * g)
+        p <- p - d * lr * (u + weight_decay * p)
+        m, s, N = moving averages of d * lr * g, d * lr * u and d * lr * sum(u * s)
+        d <- max(d, N / ((1 - sqrt(beta2)) * sum(|s|)))
 
-    As there, m carries the factor d * lr and g does not, so u is close to sign(g). Leave lr at 1.
-    State: two values a weight.
+    As in that package, `m` includes the factor `d * lr` and `g` does not, so `u` is close to `sign(g)`.
+    Leave `lr` at 1.
+
+    State: 8 bytes per parameter in fp32.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.DAdaptLion([weight])
+        >>> for _ in range(10):
+        ...     optimizer.zero_grad()
+        ...     weight.square().sum().backward()
+        ...     optimizer.step()
+        >>> print(f"{optimizer.effective_lr()[0]:.1g}")  # it started at 1e-06
+        1e-05
     """

@@ -32,9 +32,9 @@ def _scale_by_moments(
     x: Step,
     update: Expr,
     betas: tuple[Expr, Expr] = option(
-        (0.9, 0.999), "The decay rates of the momentum and of the squares.", "[0, 1)"
+        (0.9, 0.999), "The decay rates of the first and second moments.", "[0, 1)"
     ),
-    eps: Expr = option(1e-6, "Added to the root of the squares.", "[0, inf)"),
+    eps: Expr = option(1e-6, "Added to the root of the second moment.", "[0, inf)"),
     bias_correction: bool = option(True, "Corrects both averages for starting at zero."),
     outer_correction: bool = option(False, "Puts that correction on the lr, outside the trust ratio."),
     grad_averaging: bool = option(True, "Multiplies the gradient by 1 - beta1 in the momentum."),
@@ -94,13 +94,25 @@ class Lamb(
     check=_check,
     **dict[str, Any].fromkeys(_PAPER, "variant"),
 ):
-    """Adam's direction, scaled for each tensor to its own norm (You et al., arXiv 1904.00962).
+    """LAMB: Adam's direction, scaled to each tensor's own norm (You et al., arXiv 1904.00962).
 
         u = (m / (1 - beta1**t)) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * p
         p <- p - lr * (|p| / |u|) * u
 
-    The arguments are timm's; the defaults are the final paper's. Published versions differ, and
-    `variant` ("paper", "nvidia", "cybertronai", "deepspeed", "opennmt") fills in each option that
-    is left at "variant". State: two values a weight. lr is the share by which a tensor changes in
-    a step, so AdamW's does not carry over: ask `ravine.translate`.
+    `m` and `v` are Adam's moments. The arguments are those of timm, and the defaults those of the paper's
+    final version. Published implementations differ, so `variant` fills in every option that is left at
+    `"variant"`.
+
+    `lr` is the fraction by which a tensor changes in one step, so AdamW's lr does not carry over.
+    `ravine.translate` converts it.
+
+    State: 8 bytes per parameter in fp32.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.Lamb([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.8427, -1.8411])
     """

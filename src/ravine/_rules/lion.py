@@ -36,12 +36,24 @@ class Lion(
     prepare=_prepare,
     lr=1e-4,
 ):
-    """Steps by the sign of a momentum (Chen et al., arXiv 2302.06675), with lion-pytorch's arguments.
+    """Lion: steps by the sign of a momentum (Chen et al., arXiv 2302.06675).
 
         p <- p - lr * (sign(beta1 * m + (1 - beta1) * g) + weight_decay * p)
         m <- beta2 * m + (1 - beta2) * g
 
-    State: one value a weight. From AdamW, divide lr by 3 or more and multiply weight_decay by as
-    much, or ask `ravine.translate`. `decoupled_weight_decay=True` is `decay_scaling="schedule"`
-    with the constructor's lr as every group's starting one.
+    The arguments are those of lion-pytorch. `decoupled_weight_decay=True` means
+    `decay_scaling="schedule"`, with the constructor's lr as every group's initial lr.
+
+    Coming from AdamW, divide lr by 3 or more and multiply weight_decay by the same factor, or use
+    `ravine.translate`.
+
+    State: 4 bytes per parameter in fp32, 1.06 with `state_format="8bit"` and 0.56 with `"4bit"`.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.Lion([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
     """

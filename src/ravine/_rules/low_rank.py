@@ -177,13 +177,24 @@ class GaLore(
     eps=1e-6,
     scale=0.25,
 ):
-    """AdamW on the gradient's leading singular vectors (Zhao et al., arXiv 2403.03507), as in galore-torch.
+    """AdamW on a low-rank projection of the gradient (Zhao et al., arXiv 2403.03507), as in galore-torch.
 
-        p <- p - lr * (scale * P adam(P^T g) + weight_decay * p),   with a new P every update_proj_gap steps
+        P = the leading singular vectors of g, renewed every update_proj_gap steps
+        p <- p - lr * (scale * P adam(P^T g) + weight_decay * p)
 
-    Given a module, it projects the hidden matrices, or the layers in `target_modules`. The rest goes to
-    AdamW, in a group with `use_adamw=True`. State for an m x n matrix, m < n: two moments of rank x n, and P
-    of m x rank. Every rank keeps all of it.
+    Given a module, it projects the hidden matrices, or the layers in `target_modules`. The other
+    parameters use plain AdamW, in a group with `use_adamw=True`. With `scale=1`, AdamW's lr carries over.
+
+    State for an m x n matrix with m < n: two moments of rank x n, and `P` of m x rank. In distributed
+    training every process keeps all of it.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.Linear(96, 10))
+        >>> optimizer = ravine.GaLore(model, rank=8)
+        >>> model(torch.ones(64)).sum().backward()
+        >>> optimizer.step()
+        >>> tuple(optimizer.state[model[0].weight]["exp_avg"].shape)  # the weight is 96 x 64
+        (96, 8)
     """
 
 
@@ -202,7 +213,18 @@ class APOLLO(
     """Scales each channel as Adam would scale a random projection of it (Zhu et al., arXiv 2412.05270).
 
         s = |adam(P^T g)| / |P^T g|, for each channel
-        p <- p - lr * (sqrt(scale) * s * g + weight_decay * p),   with a norm that grows by at most 1% a step
+        p <- p - lr * (sqrt(scale) * s * g + weight_decay * p)
 
-    The arguments are apollo-torch's. It routes a module's parameters, and keeps state, as GaLore does.
+    The update's norm grows by at most 1% per step. The arguments are those of apollo-torch. It chooses a
+    module's matrices as `GaLore` does, and `ravine.translate` converts AdamW's settings.
+
+    State: as in `GaLore`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.Linear(96, 10))
+        >>> optimizer = ravine.APOLLO(model, rank=8)
+        >>> model(torch.ones(64)).sum().backward()
+        >>> optimizer.step()
+        >>> tuple(optimizer.state[model[0].weight]["exp_avg"].shape)  # the weight is 96 x 64
+        (96, 8)
     """

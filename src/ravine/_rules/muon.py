@@ -98,13 +98,27 @@ class Muon(
     complete=complete,
     weight_decay=0.1,
 ):
-    """Steps by the orthogonalised momentum (Jordan et al., 2024), with the arguments of `torch.optim.Muon`.
+    """Muon: steps by the orthogonalised momentum (Jordan et al., 2024).
 
         m <- momentum * m + (1 - momentum) * g
-        p <- p - lr * (factor * orthogonalise(momentum * m + (1 - momentum) * g) + weight_decay * p)
+        u = orthogonalise(momentum * m + (1 - momentum) * g)
+        p <- p - lr * (factor * u + weight_decay * p)
 
-    Given a module, it sends all but the hidden matrices to AdamW, in a group with `use_muon=False` and lr
-    `adamw_lr`, and it splits stacked experts and fused projections; `print(optimizer.routing(model))` shows
-    how. Given parameters, it sends only vectors there, and a group's `matrices` says how to split. With
-    `adjust_lr_fn="match_rms_adamw"`, AdamW's lr and weight_decay carry over. State: one value per element.
+    The arguments are those of `torch.optim.Muon`. `factor` depends on the matrix's shape and on
+    `adjust_lr_fn`. With `adjust_lr_fn="match_rms_adamw"`, AdamW's lr and weight_decay carry over.
+
+    Given a module, Muon takes only the hidden matrices, and splits stacked experts and fused projections
+    into their own matrices. The other parameters use AdamW, in a group with `use_muon=False` and the lr
+    `adamw_lr`. Given parameters rather than a module, only vectors use AdamW, and a group's `matrices`
+    says how to split its tensors.
+
+    State: 4 bytes per parameter in fp32, and 8 for those that use AdamW.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.Linear(96, 10))
+        >>> optimizer = ravine.Muon(model, lr=1e-3, adjust_lr_fn="match_rms_adamw")
+        >>> model(torch.ones(64)).sum().backward()
+        >>> optimizer.step()
+        >>> [(len(group["params"]), group["use_muon"]) for group in optimizer.param_groups]
+        [(1, True), (3, False)]
     """

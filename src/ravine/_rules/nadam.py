@@ -36,11 +36,22 @@ class NAdam(
     ),
     lr=2e-3,
 ):
-    """Adam with Nesterov's momentum (Dozat, 2016), as `torch.optim.NAdam`.
+    """Adam with Nesterov momentum (Dozat, 2016), with the arguments of `torch.optim.NAdam`.
 
-        mu(t) = beta1 * (1 - 0.96**(t * momentum_decay) / 2);   P(t) = mu(1) * ... * mu(t)
+        mu(t) = beta1 * (1 - 0.96**(t * momentum_decay) / 2)
+        P(t) = mu(1) * ... * mu(t)
         u = (1 - mu(t)) / (1 - P(t)) * g + mu(t + 1) / (1 - P(t + 1)) * m
         p <- p - lr * u / (sqrt(v / (1 - beta2**t)) + eps)
 
-    State: two values per element.
+    `m` and `v` are Adam's moments.
+
+    State: 8 bytes per parameter in fp32.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.NAdam([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.8944, -1.8944])
     """

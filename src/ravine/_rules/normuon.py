@@ -53,11 +53,22 @@ class NorMuon(
     weight_decay=0.1,
     adjust_lr_fn="match_rms_adamw",
 ):
-    """Muon whose rows, the neurons, all move equally far (Li et al., arXiv 2510.05491).
+    """Muon with each row, or neuron, normalised to the same step size (Li et al., arXiv 2510.05491).
 
-        o = Muon's update;   v averages each row's mean of o**2;   u = o / sqrt(v)
+        o = Muon's update
+        v = moving average of each row's mean of o**2
+        u = o / sqrt(v)
         p <- p - lr * (u * |o| / |u| + weight_decay * p)
 
-    It routes a module's parameters as Muon does, and AdamW's lr and weight_decay carry over. State: one value
-    per element and one per row.
+    It chooses a module's matrices as `Muon` does. AdamW's lr and weight_decay carry over.
+
+    State: 4 bytes per parameter in fp32, plus one value for each row.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.Linear(96, 10))
+        >>> optimizer = ravine.NorMuon(model, lr=1e-3)
+        >>> model(torch.ones(64)).sum().backward()
+        >>> optimizer.step()
+        >>> [(len(group["params"]), group["use_muon"]) for group in optimizer.param_groups]
+        [(1, True), (3, False)]
     """

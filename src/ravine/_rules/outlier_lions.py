@@ -63,9 +63,11 @@ class ClipLion(
     lr=1e-4,
     decay_scaling="schedule",
 ):
-    """Lion that scales a tensor's gradient down to the outlier limit when its norm is above that.
+    """Lion that scales a tensor's gradient down to the outlier limit when its norm exceeds that limit.
 
-    State: one value a weight, and 1,000 norms a tensor. Decay is in Composer's convention.
+    Weight decay follows Composer's convention.
+
+    State: 4 bytes per parameter in fp32, plus 1,000 norms for each tensor.
     """
 
 
@@ -79,8 +81,10 @@ class AdaLRLion(
     outlier_threshold=10.0,
     decay_scaling="schedule",
 ):
-    """Lion that multiplies a tensor's lr by `lr_penalty` for each outlier in its momentum's norm during
-    the last `timeout` steps, down to `min_scale`.
+    """Lion that lowers a tensor's lr after outliers in the norm of its momentum.
 
-    State: one value a weight, and 2,000 a tensor. Decay is in Composer's convention.
+    Each outlier in the last `timeout` steps multiplies the lr by `lr_penalty`, down to `min_scale`. Weight
+    decay follows Composer's convention.
+
+    State: 4 bytes per parameter in fp32, plus 2,000 values for each tensor.
     """

@@ -16,7 +16,7 @@ def _prodigy(
     beta3: Expr | None = option(
         None, "The decay rate of s and N; by default sqrt(beta2).", "[0, 1]", for_all_groups=True
     ),
-    eps: Expr = option(1e-8, "Times d, added to the root of the squares.", "(0, inf)"),
+    eps: Expr = option(1e-8, "Times d, added to the root of the second moment.", "(0, inf)"),
     decouple: bool = option(True, "Shrinks the weights, rather than adding the decay to the gradient."),
     use_bias_correction: bool = option(False, "Corrects both averages for starting at zero."),
     safeguard_warmup: bool = option(False, "Leaves the lr out of s, so that a warm-up does not inflate d."),
@@ -86,13 +86,27 @@ class Prodigy(
     observe=distance.watch,
     lr=1.0,
 ):
-    """Adam that finds its own step size d (Mishchenko and Defazio, arXiv 2306.06101), as prodigyopt.
+    """Adam that estimates its own step size `d` (Mishchenko and Defazio, arXiv 2306.06101).
 
-        m, v average d * g and (d * g)**2;   s <- beta3 * s + (d / d0) * d * lr * g
-        N <- beta3 * N + (d / d0) * d * lr * sum(g * (p0 - p));   d <- max(d, d_coef * N / sum(|s|))
+        m, v = moving averages of d * g and (d * g)**2
+        s <- beta3 * s + (d / d0) * d * lr * g
+        N <- beta3 * N + (d / d0) * d * lr * sum(g * (p0 - p))
+        d <- max(d, d_coef * N / sum(|s|))
         p <- p - d * lr * (m / (sqrt(v) + d * eps) + weight_decay * p)
 
-    Leave lr at 1. It is a multiplier, which may differ between groups; 0 freezes one. State: four
-    values a weight, of which `p0` is never narrower than the weights. `slice_p` thins the estimate
-    as in prodigyopt but saves no memory: `state_format` does that.
+    The arguments are those of prodigyopt. Leave `lr` at 1: it multiplies `d`, and may differ between
+    groups. An lr of 0 freezes a group. `slice_p` estimates `d` from fewer elements, as in prodigyopt, but
+    saves no memory here; use `state_format` for that.
+
+    State: 16 bytes per parameter in fp32. The initial weights `p0` are at least as precise as the weights.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.Prodigy([weight])
+        >>> for _ in range(10):
+        ...     optimizer.zero_grad()
+        ...     weight.square().sum().backward()
+        ...     optimizer.step()
+        >>> print(f"{optimizer.effective_lr()[0]:.1g}")  # it started at 1e-06
+        0.004
     """

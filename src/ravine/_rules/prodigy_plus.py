@@ -24,7 +24,7 @@ _LACKING = (
 
 
 def _rates(lr: Expr, betas: tuple[Expr, Expr], d: Expr, k: Expr, is_rectified: bool) -> tuple[Expr, Expr]:
-    """The step size, with RAdam's warm-up if asked for, and the squares' decay rate."""
+    """The step size, with RAdam's warm-up if asked for, and the second moment's decay rate."""
     limit, power = 2 / (1 - betas[1]) - 1, betas[1] ** k
     rho = limit - 2 * k * power / (1 - power)
     factor = where(rho > 4, sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)), 0)
@@ -36,7 +36,7 @@ def _step(
     update: Expr,
     lr: Expr,
     betas: tuple[Expr, Expr] = option(
-        (0.9, 0.99), "The average's share of the weights; the squares' decay rate.", "(0, 1)"
+        (0.9, 0.99), "The average's share of the weights; the second moment's decay rate.", "(0, 1)"
     ),
     beta3: Expr | None = option(None, "The decay rate of d's sums; by default sqrt(beta2).", "[0, 1)"),
     weight_decay_by_lr: bool = option(True, "Multiplies the weight decay by the step size."),
@@ -45,7 +45,7 @@ def _step(
     eps: Expr | None = option(
         1e-8, "Times d, added to the root. None uses atan2.", "(0, inf)", may_be_none=True
     ),
-    factored: bool = option(True, "Keeps a matrix's squares by row and column."),
+    factored: bool = option(True, "Keeps a matrix's second moment by row and column."),
     use_bias_correction: bool = option(False, "Warms up as RAdam does."),
     use_stableadamw: bool = option(True, "Damps an update whose root mean square is above 1."),
     d: Expr = running("d0"),
@@ -171,10 +171,21 @@ class ProdigyPlusScheduleFree(
     ),
     lr=1.0,
 ):
-    """Finds its own step size and needs no schedule, as the package prodigy-plus-schedule-free 2.0.
+    """Schedule-free AdamW with Prodigy's step size, as in prodigy-plus-schedule-free 2.0.
 
-    It takes ScheduleFreeAdamW's step with Prodigy's step size `d * lr`. Leave lr at 1, and call `eval()` and
-    `train()` around evaluation. With `factored`, every matrix keeps its squares by row and column and no
-    other tensor does, where the package goes by size. State: three values per element, of which `z` and `p0`
-    are as precise as the weights.
+    It takes the step of `ScheduleFreeAdamW`, with the estimate `d * lr` of `Prodigy` as its step size.
+    Leave `lr` at 1, and call `eval()` and `train()` around evaluation. With `factored`, every matrix keeps
+    its second moment by row and column and no other tensor does; that package decides by size.
+
+    State: 12 bytes per parameter in fp32. `z` and `p0` are at least as precise as the weights.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.ProdigyPlusScheduleFree([weight])
+        >>> for _ in range(10):
+        ...     optimizer.zero_grad()
+        ...     weight.square().sum().backward()
+        ...     optimizer.step()
+        >>> print(f"{optimizer.effective_lr()[0]:.1g}")  # it started at 1e-06
+        5e-06
     """

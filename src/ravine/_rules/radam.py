@@ -23,9 +23,20 @@ class RAdam(
         "RAdam", "betas decoupled_weight_decay", "exp_avg exp_avg_sq", decoupled="decoupled_weight_decay"
     ),
 ):
-    """Adam with a warm-up of its own (Liu et al., arXiv 1908.03265), as `torch.optim.RAdam`.
+    """Adam with a built-in warm-up (Liu et al., arXiv 1908.03265), with the arguments of `torch.optim.RAdam`.
 
-        p <- p - lr * r(t) * (Adam's update),   or p - lr * m / (1 - beta1**t) in the first five steps
+        p <- p - lr * m / (1 - beta1**t)       (in about the first five steps)
+        p <- p - lr * r(t) * (Adam's update)   (after those)
 
-    r(t) rises towards 1 as the average of squares becomes reliable. State: two values per element.
+    `r(t)` rises towards 1 as the second moment becomes reliable.
+
+    State: 8 bytes per parameter in fp32.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.RAdam([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.8000, -1.6000])
     """

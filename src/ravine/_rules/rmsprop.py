@@ -7,7 +7,7 @@ from ravine.rules import Expr, Optimizer, Step, at_least, l2_decay, maximize, op
 def _rmsprop(
     x: Step,
     update: Expr,
-    alpha: Expr = option(0.99, "The decay rate of the squares.", "[0, inf)"),
+    alpha: Expr = option(0.99, "The decay rate of the second moment.", "[0, inf)"),
     eps: Expr = EPS,
     momentum: Expr = option(0.0, "The decay rate of a momentum of the updates.", "[0, inf)"),
     centered: bool = option(False, "Divides by the gradient's standard deviation instead."),
@@ -37,6 +37,16 @@ class RMSprop(
         v <- alpha * v + (1 - alpha) * g**2
         p <- p - lr * g / (sqrt(v) + eps)
 
-    State: one value per element, and one more each with `momentum` and `centered`. With `centered`, both
-    averages stay in fp32. Weight decay is added to the gradient.
+    Weight decay is added to the gradient.
+
+    State: 4 bytes per parameter in fp32. `momentum` and `centered` add 4 each. With `centered`, both
+    averages stay in fp32.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.RMSprop([weight], lr=0.01)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
     """

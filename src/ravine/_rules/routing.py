@@ -143,7 +143,11 @@ def check_matrices(group: Group, written: Group) -> None:
 
 class Routed(rules.Optimizer):
     def routing(self, model: nn.Module) -> str:
-        """A table of the model's parameters, with the rule that steps each and the matrices that it sees."""
+        """Returns a printable table of the parameters, the algorithm that updates each, and its matrices.
+
+        Args:
+            model: The module that gives the parameters their names.
+        """
         owners = {param: group for group in self.param_groups for param in group["params"]}
         rows = []
         for name, param in model.named_parameters():

@@ -14,11 +14,11 @@ class Averaging(rules.Optimizer):
     """The weights lie between the state `z` and an average of it, at the share `betas[0]`."""
 
     def train(self) -> None:
-        """Puts the point at which gradients are taken into the weights."""
+        """Switches the weights back to the point at which gradients are taken. Call it after `eval()`."""
         self._set_mode(True)
 
     def eval(self) -> None:
-        """Puts the average into the weights."""
+        """Switches the weights to their average. Call it before you evaluate or save the model."""
         self._set_mode(False)
 
     @torch.no_grad()
@@ -68,9 +68,9 @@ def _schedule_free(
     update: Expr,
     weight_sum: Expr,
     betas: tuple[Expr, Expr] = option(
-        (0.9, 0.999), "The average's share of the weights; the squares' decay rate.", "(0, 1)"
+        (0.9, 0.999), "The average's share of the weights; the second moment's decay rate.", "(0, 1)"
     ),
-    eps: Expr = option(1e-8, "Added to the root of the squares.", "[0, inf)"),
+    eps: Expr = option(1e-8, "Added to the root of the second moment.", "[0, inf)"),
 ) -> Expr:
     v = x.average("exp_avg_sq", update * update, betas[1], "squares")
     root = sqrt(1 - betas[1] ** x.next.k)
@@ -106,14 +106,29 @@ class ScheduleFreeAdamW(
     before_step=check_training,
     lr=0.0025,
 ):
-    """AdamW that averages its weights in place of a schedule (Defazio et al., arXiv 2405.15682).
+    """AdamW that averages its weights instead of following a schedule (Defazio et al., arXiv 2405.15682).
 
-        u = g / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * p;   c = this step's share of the average
-        p <- (1 - c) * p + c * z + lr * (beta1 * (1 - c) - 1) * u;   z <- z - lr * u
+        u = g / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * p
+        c = this step's share of the average
+        p <- (1 - c) * p + c * z + lr * (beta1 * (1 - c) - 1) * u
+        z <- z - lr * u
 
-    The arguments are those of the schedulefree package. Call `eval()` before evaluating, which puts
-    the average into the weights, and `train()` before the next step; it starts ready to train.
-    State: two values a weight, of which z is never narrower than the weights.
+    The arguments are those of the schedulefree package. Use `warmup_steps` in place of a scheduler. Call
+    `eval()` before you evaluate or save the model, and `train()` before the next step. A new optimizer is
+    in training mode.
+
+    State: 8 bytes per parameter in fp32. `z` is at least as precise as the weights.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.ScheduleFreeAdamW([weight], lr=0.1)
+        >>> for _ in range(3):
+        ...     optimizer.zero_grad()
+        ...     weight.square().sum().backward()
+        ...     optimizer.step()
+        >>> optimizer.eval()  # before validating or saving the model
+        >>> weight.detach()
+        tensor([ 0.8061, -1.8029])
     """
 
     def effective_lr(self) -> list[float]:

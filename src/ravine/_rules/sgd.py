@@ -41,6 +41,16 @@ class SGD(
         b <- momentum * b + (1 - dampening) * g      (b = g on the first step)
         p <- p - lr * b                              (g + momentum * b with nesterov)
 
-    State: one value a weight, or none without momentum. Decay joins the gradient, unless
-    `decay_scaling="schedule"` makes this Composer's DecoupledSGDW.
+    Weight decay is added to the gradient, unless `decay_scaling="schedule"` makes this Composer's
+    DecoupledSGDW. Without momentum and weight decay, a sparse gradient updates only its own rows.
+
+    State: none, or 4 bytes per parameter in fp32 with momentum.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.SGD([weight], lr=0.1, momentum=0.9)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.8000, -1.6000])
     """

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ravine.rules import Expr, MatrixState, Reference, Step, l2_decay, option, where
 
-BETAS = option((0.9, 0.999), "The decay rates of the momentum and of the squares.", "[0, 1)")
-EPS = option(1e-8, "Added to the root of the squares.", "[0, inf)")
+BETAS = option((0.9, 0.999), "The decay rates of the first and second moments.", "[0, 1)")
+EPS = option(1e-8, "Added to the root of the second moment.", "[0, inf)")
 
 
 def torchs_decay(

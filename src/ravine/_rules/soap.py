@@ -78,7 +78,7 @@ def _soap(
     update: Expr,
     betas: tuple[Expr, Expr] = BETAS,
     shampoo_beta: Expr = option(0.95, "The decay rate of the two factors.", "[0, 1)"),
-    eps: Expr = option(1e-8, "Added to the root of the squares.", "(0, inf)"),
+    eps: Expr = option(1e-8, "Added to the root of the second moment.", "(0, inf)"),
     precondition_frequency: Expr = option(
         10, "The steps between two updates of the bases.", "[1, inf)", kind=int
     ),
@@ -121,10 +121,21 @@ class SOAP(
 ):
     """Adam in the eigenbasis of Shampoo's preconditioner (Vyas et al., arXiv 2409.11321).
 
-        L, R average g g^T and g^T g, and Q_L, Q_R follow their eigenvectors
+        L, R = moving averages of g g^T and g^T g
+        Q_L, Q_R = their eigenvectors, refined every precondition_frequency steps
         p <- p - lr * (Q_L adam(Q_L^T g Q_R) Q_R^T + weight_decay * p)
 
-    Given a module, it sends all but the hidden matrices to AdamW, in a group with `use_adamw=True`. AdamW's
-    lr and weight_decay carry over. State: two values per element, and two fp32 matrices of n x n for each
-    side of length n up to `max_precond_dim`. Every rank keeps all of a matrix's state.
+    Given a module, SOAP takes only the hidden matrices. The other parameters use AdamW, in a group with
+    `use_adamw=True`. AdamW's lr and weight_decay carry over.
+
+    State: Adam's, plus two fp32 matrices of n x n for each side of length n up to `max_precond_dim`. In
+    distributed training every process keeps all of it.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.Linear(96, 10))
+        >>> optimizer = ravine.SOAP(model, lr=1e-3)
+        >>> model(torch.ones(64)).sum().backward()
+        >>> optimizer.step()
+        >>> [(len(group["params"]), group["use_adamw"]) for group in optimizer.param_groups]
+        [(1, False), (3, True)]
     """

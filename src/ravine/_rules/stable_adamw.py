@@ -57,9 +57,22 @@ class StableAdamW(
     weight_decay=1e-2,
     eps=1e-6,
 ):
-    """AdamW that slows a tensor down when its squares are out of date (Wortsman et al., arXiv 2304.13013).
+    """AdamW that lowers a tensor's lr when its second moment is out of date (Wortsman et al., arXiv
+    2304.13013).
 
-        p <- p - lr / max(1, sqrt(mean(g**2 / max(v, eps**2)))) * (m / (sqrt(v) + eps) + weight_decay * p)
+        a = lr / max(1, sqrt(mean(g**2 / max(v, eps**2))))
+        p <- p - a * (m / (sqrt(v) + eps) + weight_decay * p)
 
-    m and v are Adam's bias-corrected averages. The arguments are optimi's. State: two values per element.
+    `m` and `v` are Adam's bias-corrected moments. The arguments are those of optimi, and AdamW's settings
+    carry over.
+
+    State: 8 bytes per parameter in fp32.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> optimizer = ravine.StableAdamW([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.8990, -1.8980])
     """

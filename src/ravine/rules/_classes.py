@@ -28,10 +28,9 @@ _KINDS = "adam lion lamb adafactor prodigy dadapt_adam dadapt_lion muon adagrad 
 
 
 class Optimizer(MonitorMetrics, RuleOptimizer):
-    """The base of every rule. Use it in place of `rules.optimizer` for a class with methods of its own.
+    """The base class of ravine's optimizers. Subclass it, rather than call `rules.optimizer`, to add methods.
 
-        class Signum(rules.Optimizer, transforms=[scale_by_sign], lr=1e-4, names="signum"):
-            def effective_lr(self): ...
+    The arguments are keywords of the class statement.
 
     Args:
         transforms: The functions that make the update, in order.
@@ -57,6 +56,10 @@ class Optimizer(MonitorMetrics, RuleOptimizer):
             would not have changed anyway, "lazy" to leave them alone regardless, or None to make the gradient
             dense.
         defaults: Any other keyword is the default of that option, as in `lr=1e-4`.
+
+    Example:
+        >>> class Mine(rules.Optimizer, transforms=[rules.scale_by_adam], lr=1e-4):
+        ...     '''Adam with decoupled weight decay.'''
     """
 
     _observe: ClassVar[Callable[[Group, Group], bool | None] | None] = None
@@ -163,12 +166,18 @@ def _try_out(rule: Callable[..., Optimizer]) -> None:
 def optimizer(name: str, *transforms: Function, **declarations: Any) -> Callable[..., Optimizer]:
     """Makes a `torch.optim.Optimizer` class from transforms.
 
-        Signum = rules.optimizer("Signum", scale_by_sign, rules.cautious, lr=1e-4, names="signum")
-
     Args:
-        name: The class's name, which its checkpoints carry.
+        name: The name of the class, which its checkpoints record.
         transforms: The functions that make the update, in order.
-        declarations: The defaults of options, and the other keywords of `rules.Optimizer`.
+        declarations: Defaults of options, and the other keywords of `rules.Optimizer`.
+
+    Example:
+        >>> SignSGD = rules.optimizer("SignSGD", lambda x, update: rules.sign(update), lr=0.25)
+        >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+        >>> weight.square().sum().backward()
+        >>> SignSGD([weight]).step()
+        >>> weight.detach()
+        tensor([ 0.7500, -1.7500])
     """
     if not (isinstance(name, str) and name.isidentifier() and transforms):
         raise TypeError('rules.optimizer takes a name, then transforms: rules.optimizer("Mine", step).')

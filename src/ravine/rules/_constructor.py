@@ -96,7 +96,8 @@ class Constructor:
             textwrap.fill(f"{name}: {text}", 100, initial_indent=" " * 4, subsequent_indent=" " * 8)
             for name, text in helps.items()
         )
-        rule.__doc__ = "\n".join([inspect.cleandoc(rule.__doc__ or rule._name), "", "Args:", *lines])
+        text, *example = inspect.cleandoc(rule.__doc__ or rule._name).partition("\n\nExample:")
+        rule.__doc__ = "\n".join([text, "", "Args:", *lines]) + "".join(example)
 
     def _under_kohya(self, optimizer: RuleOptimizer) -> Mapping[str, Any]:
         if (arguments := kohyas_arguments()) is None:

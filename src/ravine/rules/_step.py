@@ -31,6 +31,11 @@ class Step:
         lr: What the final update is multiplied by. A transform may assign to it, as for a trust ratio.
         weight_decay: The rate of decay that is still to be applied, and to be multiplied by `lr`.
         next: The group's `rules.running` values as `advance` leaves them after this step.
+
+    Example:
+        >>> def scale_by_weight(x: rules.Step, update: rules.Expr) -> rules.Expr:
+        ...     return x.average("exp_avg", update, 0.9) * abs(x.weight)
+        >>> Mine = rules.optimizer("Mine", scale_by_weight)
     """
 
     def __init__(self, trace: Trace, options: Options) -> None:
@@ -55,11 +60,13 @@ class Step:
     def state(
         self, name: str, role: RoleName = "average", per: StatePer = "element", start: Value | None = None
     ) -> Expr:
-        """The value that the last step stored under this name, which is its key in `optimizer.state`.
+        """Returns the value that the previous step stored under this name.
 
         Args:
-            role: What the state is for, which decides how far `state_format` may round it.
-            per: Whether it has a value for each element, or only for each row, say. The latter stays in fp32.
+            name: The state's key in `optimizer.state`.
+            role: What the state is for, which decides how far `state_format` may quantize it.
+            per: Whether it has a value for each element, or only for each row, say. The latter stays in
+                fp32.
             start: Its value in the first step. By default 0, or with the role "weights" a copy of them.
         """
         if not (isinstance(name, str) and name.isidentifier()) or _TAKEN.fullmatch(name):
@@ -78,7 +85,12 @@ class Step:
         return old if start is None else where(self.count == 1, start, old)
 
     def store(self, name: str, value: Value) -> Expr:
-        """Keeps a value for the next step, and returns it unrounded."""
+        """Keeps a value for the next step, and returns it unrounded.
+
+        Args:
+            name: A state that `state` has declared.
+            value: Its new value.
+        """
         if name not in self._declared:
             hint = suggest(str(name), self._declared) if self._declared else ""
             raise ValueError(
@@ -99,12 +111,23 @@ class Step:
     def average(
         self, name: str, value: Value, beta: Value, role: RoleName = "average", per: StatePer = "element"
     ) -> Expr:
-        """Moves the exponential average `name` towards a value, stores it and returns it."""
+        """Updates an exponential moving average, stores it and returns it.
+
+        Args:
+            name: The state that holds the average.
+            value: The value to move towards.
+            beta: The decay rate.
+            role: As in `state`.
+            per: As in `state`.
+        """
         return self.store(name, average(self.state(name, role, per), value, beta))
 
     def decay(self, update: Expr) -> Value:
-        """The weight decay, to be added to this update. Unless a transform takes it, it is added
-        at the end."""
+        """Returns the weight decay term. If no transform asks for it, it is added after the last one.
+
+        Args:
+            update: The update that the term will be added to, which `cautious_decay` looks at.
+        """
         self._is_decay_used = True
         if not isinstance(self.weight_decay, Expr) and not self.weight_decay:
             return 0.0
@@ -112,7 +135,12 @@ class Step:
         return where(update * self.weight >= 0, term, 0) if self._options.cautious_decay else term
 
     def report(self, name: str, term: Expr) -> None:
-        """Sums a term over the elements of all parameters, for `advance` to read with `total(name)`."""
+        """Sums a term over the elements of all parameters, for `advance` to read with `total(name)`.
+
+        Args:
+            name: The name of the sum.
+            term: Each element's contribution.
+        """
         self._trace.report(name, term)
 
     def index(self) -> Expr:
@@ -120,7 +148,11 @@ class Step:
         return self._trace.index()
 
     def history(self, length: int) -> Expr:
-        """Sets the length of states with `per="history"`, and gives their entries' indices."""
+        """Returns the indices of the entries of states with `per="history"`.
+
+        Args:
+            length: How many entries those states have.
+        """
         return lift(as_float(self._trace.history(length)))
 
     def apply(
@@ -135,6 +167,8 @@ class Step:
         The batch is a stack of equally shaped matrices in bf16. Ranks share this work out.
 
         Args:
+            function: The torch code.
+            value: An expression with a value for each element.
             matrices: Which matrices the parameter holds, such as "stack" or "rows 3". By default it is one.
             state: `state(rows, columns)` gives the shape and the role of each state that the code keeps for a
                 matrix. The batch is then in fp32, and `function` takes a `rules.MatrixState` too. Every rank

@@ -34,20 +34,56 @@ def _kept(value: Expr, per: str) -> Space:
 
 
 def total(value: Expr, per: Per = "tensor") -> Expr:
-    """The sum over the whole parameter, or one for each row, column or matrix of its last two dimensions."""
+    """The sum over a parameter's elements, across all its shards.
+
+    Args:
+        value: An expression.
+        per: "tensor" gives one result for the whole parameter. "row", "column" and "matrix" give one for
+            each of those in its last two dimensions.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: update / rules.total(abs(update)))
+    """
     return functions.total(value, _kept(value, per))
 
 
 def mean(value: Expr, per: Per = "tensor") -> Expr:
-    """The mean, over the same elements as in `total`."""
+    """The mean over a parameter's elements, across all its shards.
+
+    Args:
+        value: An expression.
+        per: "tensor" gives one result for the whole parameter. "row", "column" and "matrix" give one for
+            each of those in its last two dimensions.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: update - rules.mean(update))
+    """
     return functions.mean(value, _kept(value, per))
 
 
 def norm(value: Expr, per: Per = "tensor") -> Expr:
-    """The L2 norm."""
+    """The L2 norm over a parameter's elements, across all its shards.
+
+    Args:
+        value: An expression.
+        per: "tensor" gives one result for the whole parameter. "row", "column" and "matrix" give one for
+            each of those in its last two dimensions.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: update / (rules.norm(update) + 1e-8))
+    """
     return functions.sqrt(total(value * value, per))
 
 
 def rms(value: Expr, per: Per = "tensor") -> Expr:
-    """The root of the mean square."""
+    """The root mean square over a parameter's elements, across all its shards.
+
+    Args:
+        value: An expression.
+        per: "tensor" gives one result for the whole parameter. "row", "column" and "matrix" give one for
+            each of those in its last two dimensions.
+
+    Example:
+        >>> Mine = rules.optimizer("Mine", lambda x, update: update / (rules.rms(update) + 1e-8))
+    """
     return functions.sqrt(mean(value * value, per))

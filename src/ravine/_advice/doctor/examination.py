@@ -39,13 +39,17 @@ class Examination:
         ]
 
     def record(self, loss: Tensor | float) -> None:
-        """Call after each `optimizer.step()`, with that step's loss."""
+        """Records a step. Call it after each `optimizer.step()`.
+
+        Args:
+            loss: That step's loss.
+        """
         if not self._hooks:
             raise RuntimeError("This Doctor is closed. Make a new one to watch further steps.")
         self._recorder.add_loss(_one_number(loss))
 
     def report(self) -> Report:
-        """What is wrong with the run so far. It can be asked again at any time."""
+        """Returns what is wrong with the run so far. You can call it again at any time."""
         recorder = self._recorder
         recorder.fetch()
         settings = read_settings(recorder.optimizer, recorder.peak_lrs)

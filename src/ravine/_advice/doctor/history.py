@@ -90,7 +90,7 @@ def summarise(
 
 @dataclass(frozen=True)
 class Replayed:
-    """A step of one tensor against its fp64 twin. Sizes are RMS values."""
+    """A step of one tensor against its fp64 reference. Sizes are RMS values."""
 
     step: int
     layer: str

@@ -1,4 +1,4 @@
-"""Repeats a step of a ravine optimizer in fp64, on a twin that holds one tensor or its first rows."""
+"""Repeats a step of a ravine optimizer in fp64, on a reference that holds one tensor or its first rows."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from ravine._optimizer.base import RuleOptimizer
 
 FIRST_REPLAY, SHORTEST_WAIT, STEPS_PER_WAIT = 8, 256, 8
 SLICE_SIZE, LARGEST_WHOLE, MODEL_PER_WHOLE = 2**13, 2**20, 64
-# Of the update. Muon's direction passes through bf16, in the twin as well.
+# Of the update. Muon's direction passes through bf16, in the reference as well.
 TOLERANCE, BF16_TOLERANCE = 0.02, 0.2
 
 
@@ -49,23 +49,23 @@ class Replay:
     def _part(self, tensor: Any) -> Any:
         return tensor if self._rows is None else tensor.detach()[: self._rows]
 
-    def _run_twin(self) -> Tensor:
+    def _run_reference(self) -> Tensor:
         optimizer, weight = self._optimizer, self._before.clone()
         weight.grad = self._grad
         # The rule's own class, so that what a subclass adds or breaks counts as a difference.
         group = self._group | {"backend": "eager", "state_format": "auto"}
-        twin: Any = optimizer._declared_by._alone(optimizer.defaults, group, weight, self._state)
-        # Prodigy's d and the like come from all tensors together, so the twin is told them.
+        reference: Any = optimizer._declared_by._alone(optimizer.defaults, group, weight, self._state)
+        # Prodigy's d and the like come from all tensors together, so the reference is told them.
         moved_on = optimizer._plain(optimizer.param_groups[self._group_index])
         running = {name: moved_on[name] for name in optimizer._running}
-        twin._combine = lambda settings, totals: {0: running}
-        twin._step_all()
+        reference._combine = lambda settings, totals: {0: running}
+        reference._step_all()
         return weight
 
     def compare(self, step: int) -> Replayed | None:
         """Called after the step. None if the step itself is not finite."""
         if self._expected is None:
-            self._expected = self._run_twin()
+            self._expected = self._run_reference()
         actual, expected = _wide(self._part(self._probe.param)), self._expected
         update, error = expected - self._before, actual - expected
         size = float(update.square().mean().sqrt())
@@ -125,7 +125,7 @@ class Replayer:
             and not _keeps_matrix_state(optimizer, probe.param)
             and "step" in optimizer.state.get(probe.param, ())
         ]
-        # Matrices come first: they hold most weights, and only they have narrow state.
+        # Matrices come first: they hold most weights, and only they have quantized state.
         stepping.sort(key=lambda probe: not probe.layer.is_matrix)
         turn = self._done % max(1, len(stepping))
         for skipped, probe in enumerate(stepping[turn:] + stepping[:turn]):

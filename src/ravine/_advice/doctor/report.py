@@ -23,7 +23,11 @@ class Report(Contents):
     """
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one HTML page with the findings and charts. It needs no other file and no network."""
+        """Writes one HTML page with the findings and charts. It needs no other file and no network.
+
+        Args:
+            path: The file to write.
+        """
         from ravine._advice.doctor.page import render_page
 
         page = render_page(self)

@@ -69,20 +69,27 @@ class Translation(dict[str, Any]):
 
 
 def translate(optimizer: Optimizer, to: str, *, batch_ratio: float = 1.0) -> Translation:
-    """The options with which the rule `to` trains as `optimizer` does.
+    """Converts an optimizer's settings into those with which another algorithm trains about as well.
 
-        options = ravine.translate(adamw, "lion")
-        lion = ravine.create("lion", model, **options)
-
-    They are for a run from the start, with the same schedule. The optimizer is not changed. After 50 steps
-    or so its measured updates and gradients are used; before, their expected sizes. With sharded weights,
-    call this on every rank.
+    The result is for a new run with the same schedule, and the optimizer is not changed. After about 50
+    steps the conversion uses the measured sizes of its updates and gradients; before that, their expected
+    sizes. With sharded weights, call this on every rank.
 
     Args:
-        optimizer: Of ravine, torch or another package. Under a scheduler, its peak lr is translated.
-        to: A name for `create` of AdamW, Lion, LAMB, Adafactor, Prodigy, Muon, NorMuon, SOAP, GaLore or
-            APOLLO.
-        batch_ratio: The new batch size over the old. The step size grows with its square root.
+        optimizer: From ravine, torch or another package. Under a scheduler, its peak lr is converted.
+        to: The name, as for `create`, of AdamW, Lion, LAMB, Adafactor, Prodigy, Muon, NorMuon, SOAP,
+            GaLore or APOLLO.
+        batch_ratio: The new batch size divided by the old. The step size grows with its square root.
+
+    Returns:
+        A dict of options for `create`. Printing it shows the reason for each value.
+
+    Example:
+        >>> model = torch.nn.Linear(64, 96)
+        >>> options = ravine.translate(torch.optim.AdamW(model.parameters(), lr=1e-3), "lion")
+        >>> lion = ravine.create("lion", model, **options)
+        >>> options["lr"]
+        0.000344
     """
     target = find_target(to)
     batch_ratio = POSITIVE("batch_ratio", batch_ratio)

@@ -43,9 +43,16 @@ def names_of(dialect: str | None) -> Dialect:
 
 
 def names(dialect: str | None = None) -> list[str]:
-    """Every name that `create` takes in this dialect, the `8bit` and `4bit` forms included.
+    """Lists every name that `create` accepts, including the `8bit` and `4bit` forms.
 
     Each is listed in one spelling: case, `_` and `-` do not matter.
+
+    Args:
+        dialect: A tool whose own names to include, such as "kohya".
+
+    Example:
+        >>> "adamw8bit" in ravine.names()
+        True
     """
     return sorted((name for family in name_families(names_of(dialect)) for name in family), key=fold)
 

@@ -22,10 +22,15 @@ _PATCHES = {
 
 
 def patch_trainers() -> None:
-    """Lets the trainers in this process take ravine's names, as `ravine run` does for a command.
+    """Lets the trainers in this process accept ravine's names, as `ravine run` does for a command.
 
-    Call it before the trainer reads its config: `TrainingArguments(optim="ravine_lion8bit")` then works.
-    Only names that start with `ravine_` or `ravine.` are taken over. Calling it again does nothing.
+    Call it before the trainer reads its config. Only names that start with `ravine_` or `ravine.` are
+    affected. Calling it again does nothing.
+
+    Example:
+        >>> ravine.patch_trainers()
+        >>> from transformers import TrainingArguments
+        >>> args = TrainingArguments("out", optim="ravine_lion8bit", use_cpu=True)
     """
     import wrapt
 

@@ -12,33 +12,56 @@ from ravine._optimizer.settings import Group
 
 @dataclass(frozen=True)
 class Reference:
-    """Another package's optimizer that a rule follows, and the layout of its checkpoints.
+    """Describes the checkpoints of another package's optimizer, the reference that a rule follows.
 
-        Reference("torch's Adamax", "torch.optim.Adamax", options="lr betas eps", state="exp_avg exp_inf")
+    With it, `load_state_dict` accepts that optimizer's checkpoints, `export_state_dict` writes them, and
+    `ravine bench` times it. Lists of keys are strings, separated by spaces. Where keys alone cannot
+    describe the layout, subclass it and override its methods.
 
-    With it, `load_state_dict` takes that optimizer's checkpoints, `export_state_dict` writes them, and
-    `ravine bench` times it. Lists of keys are separated by spaces. A subclass converts what keys cannot say.
+    Args:
+        name: What error messages call it.
+        path: The import path of its class.
+        rules: The ravine classes that can continue from it. Filled in when it is given as `reference=`.
+        options: Group keys that it always saves, and that mean the same as ravine's.
+        optional: The same, for keys that are missing in older versions or before the first step.
+        unsaved: ravine's options that it takes in its constructor but does not save, or never needs.
+        shared: Options that it reads from the first group only.
+        implied: The values of options that it does not save.
+        inert: Its keys that ravine does not keep, with the values to export.
+        off: Its flags that ravine cannot honour.
+        state: The state keys that it may save, besides `step`.
+        marks: Further state keys, which distinguish it from optimizers with the same group keys.
+        step: How it counts steps: as a "tensor" or an "int" in each state, in the "group", or not at all.
+        decoupled: Whether its weight decay is decoupled, or the name of the option that decides that.
+        is_scheduled: Whether its decay is relative to the initial lr. None if its keys do not tell.
+        is_exported: Whether `export_state_dict` may write this layout.
+        is_shardable: Whether it works on DTensors.
+        is_wide: Whether it keeps fp32 state for 16-bit weights.
+
+    Example:
+        >>> adamax = rules.Reference(
+        ...     "torch's Adamax", "torch.optim.Adamax", options="lr betas eps", state="exp_avg exp_inf"
+        ... )
     """
 
     name: str
-    path: str = ""  # where its class is imported from
-    rules: str = ""  # the rules that continue it; none if it is listed only to be named in a refusal
-    options: str = ""  # group keys that it always saves, and that mean what ours do
-    optional: str = ""  # the same, but missing from older versions or before the first step
-    unsaved: str = ""  # our options that it takes in its constructor and does not save, or never needs
-    shared: str = ""  # options that it reads from the first group alone
-    implied: Mapping[str, Any] = field(default_factory=dict)  # the value of an option that it does not save
-    inert: Mapping[str, Any] = field(default_factory=dict)  # keys that we do not keep, as they are exported
-    off: str = ""  # its flags that we cannot honour
-    state: str = ""  # state keys that it may save, besides `step`
-    marks: str = ""  # more state keys, which tell it from peers with the same groups
-    step: Literal["tensor", "int", "group"] | None = "int"  # how it counts steps
-    decoupled: bool | str = True  # whether its decay is, or the option that says so
-    # Whether its decay is relative to the starting lr. None: a peer with the same keys has the other kind.
+    path: str = ""
+    rules: str = ""
+    options: str = ""
+    optional: str = ""
+    unsaved: str = ""
+    shared: str = ""
+    implied: Mapping[str, Any] = field(default_factory=dict)
+    inert: Mapping[str, Any] = field(default_factory=dict)
+    off: str = ""
+    state: str = ""
+    marks: str = ""
+    step: Literal["tensor", "int", "group"] | None = "int"
+    decoupled: bool | str = True
     is_scheduled: bool | None = False
-    is_exported: bool = True  # whether `export_state_dict` may write it
-    is_shardable: bool = False  # it works on DTensors
-    is_wide: bool = False  # it keeps fp32 state for 16-bit weights
+    is_exported: bool = True
+    is_shardable: bool = False
+    is_wide: bool = False
 
     def keys(self, *fields: str) -> list[str]:
         return [key for name in fields for key in getattr(self, name).split()]

@@ -58,7 +58,7 @@ def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_self_contained(optimizer: Optimizer) -> None:
-    """A twin has other parameters, so whatever else refers to one would be wrong in it."""
+    """A clone has other parameters, so whatever else refers to one would be wrong in it."""
     params = {id(param) for group in optimizer.param_groups for param in group["params"]}
     for name, value in [
         *attributes(optimizer).items(),
@@ -73,23 +73,23 @@ def check_self_contained(optimizer: Optimizer) -> None:
                 raise UnfusableError(f"keeps parameters or tensors in {name!r}, outside its state")
 
 
-def twin_of(
+def clone_of(
     optimizer: Optimizer,
     cls: type[Optimizer],
     params: Sequence[Sequence[Tensor]],
     state: Mapping[Tensor, Any],
 ) -> Any:
-    twin = object.__new__(cls)
+    clone = object.__new__(cls)
     own, groups = copy.deepcopy(
-        (attributes(optimizer), list(map(options_of, optimizer.param_groups))), {id(optimizer): twin}
+        (attributes(optimizer), list(map(options_of, optimizer.param_groups))), {id(optimizer): clone}
     )
-    vars(twin).update(own, **{name: OrderedDict() for name in vars(optimizer) if _torch.is_hook_table(name)})
-    twin.state = defaultdict(dict, state)
-    twin.param_groups = [
+    vars(clone).update(own, **{name: OrderedDict() for name in vars(optimizer) if _torch.is_hook_table(name)})
+    clone.state = defaultdict(dict, state)
+    clone.param_groups = [
         options | {"params": list(members)} | ({"param_names": _Names()} if "param_names" in group else {})
         for options, members, group in zip(groups, params, optimizer.param_groups, strict=True)
     ]
-    return twin
+    return clone
 
 
 def _update(old: dict[str, Any], new: Mapping[str, Any]) -> None:
@@ -105,10 +105,10 @@ def _update(old: dict[str, Any], new: Mapping[str, Any]) -> None:
             old[name] = value
 
 
-def adopt_settings(optimizer: Optimizer, twin: Optimizer) -> None:
+def adopt_settings(optimizer: Optimizer, clone: Optimizer) -> None:
     """What the step has changed besides the state, such as a group's count."""
-    _update(vars(optimizer), attributes(twin))
-    for group, own in zip(optimizer.param_groups, twin.param_groups, strict=True):
+    _update(vars(optimizer), attributes(clone))
+    for group, own in zip(optimizer.param_groups, clone.param_groups, strict=True):
         for name in options_of(group).keys() - own.keys():
             del group[name]
         _update(group, options_of(own))

@@ -15,17 +15,17 @@ import ravine
 
 class Case(NamedTuple):
     rule: str
-    oracle: str
+    reference: str
     options: dict  # given to both
     ours: dict = {}  # noqa: RUF012
     theirs: dict = {}  # noqa: RUF012
 
-    def build_oracle(self, params):
-        module, _, name = self.oracle.rpartition(".")
+    def build_reference(self, params):
+        module, _, name = self.reference.rpartition(".")
         package = timm_optim(module[5:]) if module.startswith("timm.") else importlib.import_module(module)
-        oracle = getattr(package, name)(params, **self.options, **self.theirs)
-        getattr(oracle, "train", lambda: None)()
-        return oracle
+        reference = getattr(package, name)(params, **self.options, **self.theirs)
+        getattr(reference, "train", lambda: None)()
+        return reference
 
 
 def table(name, *without, **changes):
@@ -109,7 +109,7 @@ CASES = {
 
 def both(case, dtype, backend, shapes=SHAPES, steps=12):
     ours = RULES[case.rule].cls(weights(shapes, dtype), **case.options, **case.ours, backend=backend)
-    theirs = case.build_oracle(weights(shapes, dtype))
+    theirs = case.build_reference(weights(shapes, dtype))
     for optimizer in (ours, theirs):
         # transformers' relative steps have no lr to schedule.
         is_scheduled = theirs.param_groups[0]["lr"] is not None
@@ -124,7 +124,7 @@ def both(case, dtype, backend, shapes=SHAPES, steps=12):
 @pytest.mark.parametrize(
     ("dtype", "backend", "tolerance"), [(torch.float64, "eager", 2e-6), (torch.float32, "llvm", 1e-4)]
 )
-def test_agrees_with_its_oracle(case, dtype, backend, tolerance):
+def test_agrees_with_its_reference(case, dtype, backend, tolerance):
     ours, theirs = both(case, dtype, backend)
     assert ours.active_backends() == (backend,)
     flips = 1e-3 if dtype == torch.float32 and (RULES[case.rule].signs or "caution" in case.options) else 0
@@ -169,7 +169,7 @@ def test_muon(backend, options):
     assert_follows(params_of(ours), params_of(theirs), weights(SHAPES[:2]), 0.02)
 
 
-def test_schedule_free_evaluates_the_oracles_average():
+def test_schedule_free_evaluates_the_references_average():
     ours, theirs = both(CASES["schedule-free"], torch.float64, "auto")
     for mode in ("eval", "eval", "train", "train"):
         for optimizer in (ours, theirs):
@@ -186,7 +186,7 @@ def test_dadapt_layer_scale():
         return [{"params": params[:2], "layer_scale": 0.3}, {"params": params[2:]}]
 
     case = CASES["dadapt adam"]
-    ours, theirs = ravine.DAdaptAdam(groups(), **case.options), case.build_oracle(groups())
+    ours, theirs = ravine.DAdaptAdam(groups(), **case.options), case.build_reference(groups())
     assert_follows(train(ours, 12), train(theirs, 12), weights(dtype=torch.float64), 1e-6)
 
 
