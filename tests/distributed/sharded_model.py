@@ -14,12 +14,12 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 STEPS = 20
 # (how, ranks). Four ranks form a 2x2 mesh.
 SHARDINGS = [("fsdp", 1), ("fsdp", 2), ("fsdp", 3), ("offload", 2), ("tp", 2), ("hsdp", 4), ("fsdp+tp", 4)]
-NARROW = [name for name in STORAGES if name != "fp32"]
+LOW_PRECISION = [name for name in STORAGES if name != "fp32"]
 
 
-def narrow_storage(rule, turn):
-    """In five turns, each rule meets every narrow storage."""
-    return NARROW[(list(RULES).index(rule) + turn) % len(NARROW)]
+def low_precision_storage(rule, turn):
+    """In five turns, each rule meets every low-precision storage."""
+    return LOW_PRECISION[(list(RULES).index(rule) + turn) % len(LOW_PRECISION)]
 
 
 class Model(nn.Module):
@@ -129,7 +129,7 @@ def assert_same_state(actual, expected):
 def assert_same_weights(actual, expected, start, rule, storage, takes_sums=False):
     if not (takes_sums or RULES[rule].takes_sums):
         assert_equal(actual, expected)
-    else:  # A sum's last bit can tip a sign, or a narrow value's rounding.
+    else:  # A sum's last bit can tip a sign, or a quantized value's rounding.
         flips = 1e-3 if RULES[rule].signs else 0
         assert_follows(actual, expected, start, 1e-5 if storage == "fp32" else 1e-2, flips)
 

@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from sharded_model import (
-    NARROW,
+    LOW_PRECISION,
     assert_as_unsharded,
     assert_same_state,
     build,
     gathered,
+    low_precision_storage,
     mesh,
-    narrow_storage,
     train,
     whole_state,
 )
@@ -101,13 +101,13 @@ MOVES = [(2, 3), (3, 1), (1, 2)]
 @pytest.mark.parametrize("rule", RULES)
 def test_every_rule_resumes_on_another_number_of_ranks(ranks, rule, tmp_path):
     before, after = MOVES[list(RULES).index(rule) % len(MOVES)]
-    assert_resumes(ranks, rule, narrow_storage(rule, 0), ("fsdp", before), ("fsdp", after), tmp_path)
+    assert_resumes(ranks, rule, low_precision_storage(rule, 0), ("fsdp", before), ("fsdp", after), tmp_path)
 
 
 @pytest.mark.parametrize("is_full", [False, True], ids=["sharded", "full"])
 @pytest.mark.parametrize(("before", "after"), MOVES)
 @pytest.mark.parametrize(
-    ("rule", "storage"), [("AdamW", NARROW[3]), ("Prodigy", NARROW[2]), ("Adafactor", "fp32")]
+    ("rule", "storage"), [("AdamW", LOW_PRECISION[3]), ("Prodigy", LOW_PRECISION[2]), ("Adafactor", "fp32")]
 )
 def test_codes_d_and_statistics_survive_each_move(ranks, rule, storage, before, after, is_full, tmp_path):
     assert_resumes(ranks, rule, storage, ("fsdp", before), ("fsdp", after), tmp_path, is_full)

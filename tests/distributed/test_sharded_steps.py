@@ -18,8 +18,8 @@ from sharded_model import (
     distributed_like,
     gathered,
     give_gradients,
+    low_precision_storage,
     mesh,
-    narrow_storage,
     train,
     unsharded,
     whole,
@@ -51,7 +51,7 @@ def _equals_unsharded(rule, storage, how):
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(("how", "count"), SHARDINGS)
 def test_twenty_steps_equal_the_unsharded_run(ranks, how, count, rule):
-    for storage in ("fp32", narrow_storage(rule, SHARDINGS.index((how, count)))):
+    for storage in ("fp32", low_precision_storage(rule, SHARDINGS.index((how, count)))):
         step_sizes = ranks[count].run(_equals_unsharded, rule, storage, how)
         assert step_sizes == step_sizes[:1] * count
 

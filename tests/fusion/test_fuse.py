@@ -34,6 +34,9 @@ SAMPLE = {
     "Yogi": pytorch_optimizer.Yogi,
     "DiffGrad": pytorch_optimizer.DiffGrad,
     "CAME": pytorch_optimizer.CAME,
+    "stacked norms": lambda params: pytorch_optimizer.Lamb(params, weight_decay=0.1),
+    "stacked state": pytorch_optimizer.AdaNorm,
+    "a count in the state": pytorch_optimizer.MADGRAD,
     "schedule-free": lambda params: schedulefree.AdamWScheduleFree(params, warmup_steps=3),
 }
 
@@ -171,6 +174,7 @@ def counts_parameters(self, group, p):
         (lambda s, g, p: p.sub_(p.grad / max(p.grad.norm().item(), 1)), "reads a tensor's value"),
         (lambda s, g, p: p.sub_(torch.randn_like(p)), "random numbers with randn_like"),
         (lambda s, g, p: p.sub_(p.grad / sum(q.grad.norm() for q in g["params"])), "several parameters"),
+        (lambda s, g, p: p.sub_(p.grad / torch.stack([q.norm() for q in g["params"]]).sum()), "with sum"),
     ],
 )
 def test_a_refusal_names_the_operation_and_its_line_and_leaves_the_original(body, message):
@@ -244,4 +248,4 @@ def test_no_optimizer_of_three_packages_differs_and_most_are_fused():
     results = [each for each in map(fusion.outcome, fusion.classes().values()) if each]
     differences = [each["difference"] for each in results if "difference" in each]
     assert max(differences) < 1e-2
-    assert len(differences) > 0.6 * len(results)
+    assert len(differences) >= 2 / 3 * len(results)

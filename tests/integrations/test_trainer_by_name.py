@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import pytorch_optimizer
 import torch
 from commands import command, yaml_file
 from datasets import Dataset
@@ -24,6 +25,7 @@ from language_model import (
 from lion_pytorch import Lion
 from peft import LoraConfig
 from safetensors.torch import load_file
+from table import assert_follows
 from transformers import GPT2LMHeadModel, HfArgumentParser, Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
@@ -234,3 +236,16 @@ def test_two_processes_train_as_one_and_resume(mode, tmp_path):
     whole, resumed = (torch.load(tmp_path / f"{name}.pt") for name in ("whole", "resumed"))
     assert torch.equal(resumed, whole)
     assert (whole - alone).norm() < 0.02 * (alone - weights(tiny_gpt())).norm()
+
+
+def test_another_packages_optimizer_is_fused_from_the_config_and_resumes(tmp_path):
+    def peer(model, args):
+        return pytorch_optimizer.DiffGrad(model.parameters(), lr=2e-3, betas=(0.8, 0.9))
+
+    named = {"optim": "ravine_fused", "optim_args": "optimizer=pytorch_optimizer.DiffGrad,betas=0.8,0.9"}
+    ours, theirs = trained(tmp_path / "ours", **named), trained(tmp_path / "theirs", optimizer=peer)
+    resumed = trained(tmp_path / "resumed", resume=tmp_path / "ours/checkpoint-3", **named)
+    assert ours.optimizer.optimizer._fusion.clock.steps == 6
+    assert_follows([weights(ours.model)], [weights(theirs.model)], [weights(tiny_gpt())], 1e-3, flips=0.01)
+    assert torch.equal(weights(resumed.model), weights(ours.model))
+    assert logged(ours, "effective_lr")

@@ -190,3 +190,17 @@ def test_an_evaluation_leaves_16_bit_weights_as_they_were_also_through_a_checkpo
     for optimizer in (evaluated, resumed):
         optimizer.train()
         assert_equal(train(optimizer, range(10, 15)), expected)
+
+
+def test_groups_that_share_a_kernel_may_have_one_with_other_options_between_them():
+    options = [{"beta1": 0.9}, {"beta1": None}, {"beta1": 0.5}]
+    together, alone = weights([(8, 16)] * 3), weights([(8, 16)] * 3)
+    optimizers = [
+        ravine.Adafactor([{"params": [p], **own} for p, own in zip(together, options, strict=True)]),
+        *(ravine.Adafactor([p], **own) for p, own in zip(alone, options, strict=True)),
+    ]
+    for param in together + alone:
+        param.grad = gradient(param.shape, 0)
+    for optimizer in optimizers * 2:
+        optimizer.step()
+    assert_equal(together, alone)

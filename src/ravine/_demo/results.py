@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ravine._fusion import clones
+
 
 @dataclass(frozen=True)
 class Reached:
@@ -58,7 +60,7 @@ class Results:
 
 
 def state_bytes(optimizer: Optimizer) -> int:
-    values = (value for state in optimizer.state.values() for value in state.values())
+    values = clones.leaves(list(optimizer.state.values()))
     # A fused optimizer's state shows quantized values, but not their codes.
     own = optimizer._fusion.quantized_bytes() if hasattr(optimizer, "_fusion") else 0
     return own + sum(value.nbytes for value in values if isinstance(value, torch.Tensor))

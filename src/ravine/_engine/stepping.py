@@ -37,7 +37,7 @@ class _Leaves(dict[tuple[Any, ...], Scalar]):
     bucket: Bucket
     active: Active
     groups: Groups
-    numbers: range  # of the groups
+    numbers: list[int]  # of the groups
     next_values: NextValues
 
     def __missing__(self, key: tuple[Any, ...]) -> Scalar:
@@ -62,7 +62,7 @@ class _Leaves(dict[tuple[Any, ...], Scalar]):
         is_on_host = not any(map(torch.is_tensor, values))
         if values.count(first) == len(values) if is_on_host else all(value is first for value in values):
             return first
-        group_of = self.bucket.group_of[own] - self.numbers[0]
+        group_of = np.searchsorted(self.numbers, self.bucket.group_of[own])
         if is_on_host:
             return np.asarray(np.take(values, group_of))
         device = self.bucket.device
@@ -87,7 +87,10 @@ class BucketStep:
         first, last = bucket.members[active.first].group, bucket.members[active.end - 1].group
         self._leaves = leaves = _Leaves(groups[first].leaves if first == last else ())
         leaves.bucket, leaves.active, leaves.groups, leaves.next_values = bucket, active, groups, next_values
-        leaves.numbers = range(first, last + 1)
+        # A group in between may have other flags, and so lack these options.
+        leaves.numbers = (
+            [first] if first == last else [n for n in bucket.members_by_group if first <= n <= last]
+        )
         leaves["step",], leaves["clock",] = self._counts, now
 
     def run(self, stage: Stage) -> None:

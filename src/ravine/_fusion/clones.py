@@ -33,6 +33,11 @@ def attributes(optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
+def shared_state(optimizer: Optimizer) -> dict[str, Any]:
+    """The entries of `state` that belong to no parameter, such as a count of steps."""
+    return {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
+
+
 def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
     if (
         isinstance(value, str | int | float | Tensor | types.NoneType)
@@ -62,6 +67,7 @@ def check_self_contained(optimizer: Optimizer) -> None:
     params = {id(param) for group in optimizer.param_groups for param in group["params"]}
     for name, value in [
         *attributes(optimizer).items(),
+        *shared_state(optimizer).items(),
         *(each for group in optimizer.param_groups for each in options_of(group).items()),
     ]:
         for leaf in leaves(value):
@@ -84,7 +90,7 @@ def clone_of(
         (attributes(optimizer), list(map(options_of, optimizer.param_groups))), {id(optimizer): clone}
     )
     vars(clone).update(own, **{name: OrderedDict() for name in vars(optimizer) if _torch.is_hook_table(name)})
-    clone.state = defaultdict(dict, state)
+    clone.state = defaultdict(dict, {**state, **copy.deepcopy(shared_state(optimizer))})
     clone.param_groups = [
         options | {"params": list(members)} | ({"param_names": _Names()} if "param_names" in group else {})
         for options, members, group in zip(groups, params, optimizer.param_groups, strict=True)
@@ -92,7 +98,7 @@ def clone_of(
     return clone
 
 
-def _update(old: dict[str, Any], new: Mapping[str, Any]) -> None:
+def _update(old: dict[Any, Any], new: Mapping[str, Any]) -> None:
     for name, value in new.items():
         # Its owner may hold a tensor, such as an lr, and change it in place.
         if (
@@ -108,6 +114,7 @@ def _update(old: dict[str, Any], new: Mapping[str, Any]) -> None:
 def adopt_settings(optimizer: Optimizer, clone: Optimizer) -> None:
     """What the step has changed besides the state, such as a group's count."""
     _update(vars(optimizer), attributes(clone))
+    _update(optimizer.state, shared_state(clone))
     for group, own in zip(optimizer.param_groups, clone.param_groups, strict=True):
         for name in options_of(group).keys() - own.keys():
             del group[name]

@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -25,7 +25,13 @@ _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 _STEPS = "ravine_steps"
 
 
-class FusedSteps(Optimizer):
+if TYPE_CHECKING:
+    _Base = Optimizer
+else:
+    _Base = object  # It comes after Optimizer, where the original's calls of super() cannot reach it.
+
+
+class FusedSteps(_Base):
     """The methods that replace those of the optimizer's own class."""
 
     _original: ClassVar[type[Optimizer]]

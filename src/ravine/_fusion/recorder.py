@@ -1,7 +1,9 @@
 """Records what a step does to stand-ins. Numbers become inputs, so that a schedule compiles nothing."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from ravine import _torch
 from ravine._expressions.expr import Expr, Space, as_float, lift
 from ravine._expressions.functions import sqrt
 from ravine._fusion.operations import CONDITIONS, ELEMENT_WISE, truth
-from ravine._fusion.standins import Cell, Dims, Owner, StandIn, UnfusableError
+from ravine._fusion.standins import Cell, Dims, Owner, Stack, StandIn, UnfusableError
 
 _VIEWS = {
     "view",
@@ -26,6 +28,11 @@ _VIEWS = {
     "permute",
 }
 _FILLED = {"zeros": 0.0, "empty": 0.0, "empty_strided": 0.0, "ones": 1.0, "full": None}
+_FOREACH_NAMES = {"norm": "linalg_vector_norm"} | {
+    f"{name}{suffix}": f"{clamp}{suffix}"
+    for name, clamp in (("maximum", "clamp_min"), ("minimum", "clamp_max"))
+    for suffix in ("", "_")
+}
 _REDUCTIONS = {"sum", "mean", "linalg_vector_norm", "norm", "var", "std"}
 
 
@@ -55,6 +62,8 @@ class Recorder(_torch.DispatchMode):
         flat = [
             item for each in (*args, *kwargs.values()) for item in (each if type(each) is list else [each])
         ]
+        if any(isinstance(each, Stack) for each in flat):
+            return self._on_items(name, func, args, kwargs)
         if any(isinstance(each, StandIn) for each in flat):
             return self._record(name, func, args, dict(kwargs))
         if name in _FILLED and math.prod(args[0]) != 1:
@@ -64,12 +73,7 @@ class Recorder(_torch.DispatchMode):
         return func(*args, **kwargs)
 
     def _each(self, name: str, args: Any, kwargs: Any) -> Any:
-        function = getattr(
-            torch.ops.aten,
-            {"maximum_": "clamp_min_", "minimum_": "clamp_max_", "norm": "linalg_vector_norm"}.get(
-                name, name
-            ),
-        )
+        function = getattr(torch.ops.aten, _FOREACH_NAMES.get(name, name))
         count, results = next(len(each) for each in args if isinstance(each, list)), []
         with self:
             for index in range(count):
@@ -77,6 +81,45 @@ class Recorder(_torch.DispatchMode):
                 factor = {"value": own.pop()} if name.startswith("addc") and len(own) == 4 else {}
                 results.append(function(*own, **factor, **kwargs))
         return None if name.endswith("_") else results
+
+    def _stack(self, tensors: Sequence[Tensor]) -> Stack:
+        """It copies, as torch does."""
+        if any(each.numel() != 1 for each in tensors):
+            raise UnfusableError("joins tensors")
+        cells = (
+            replace(each.cell) if isinstance(each, StandIn) else Cell(self._value(each), None, None)
+            for each in tensors
+        )
+        return Stack.of([StandIn(cell, (), tensors[0].dtype, tensors[0].device) for cell in cells])
+
+    def _on_items(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        first = args[0]
+        if name == "unbind" or (name == "split" and args[1] == 1):
+            return [item.viewed((1,) * (name == "split")) for item in first.items]
+        if name == "select":
+            return first.items[args[2]].viewed(())
+        if name.removesuffix("_") not in (*ELEMENT_WISE, "clone", "_to_copy", "detach"):
+            raise UnfusableError(f"combines values of several parameters with {name}")
+        target = first if name.endswith("_") else kwargs.get("out")
+        count = next(each.shape[0] for each in (*args, target) if isinstance(each, Stack))
+
+        def spread(each: Any) -> Any:
+            if not isinstance(each, Tensor) or isinstance(each, StandIn) or each.shape != (count,):
+                return each
+            stack = self._stack(each.unbind())
+            if each is target:
+                self._promoted[id(each)] = each, stack
+            return stack
+
+        def item(index: int, each: Any) -> Any:
+            if isinstance(each, Tensor) and not isinstance(each, Stack) and each.numel() != 1:
+                raise UnfusableError("combines values of several parameters")
+            return each.items[index] if isinstance(each, Stack) else each
+
+        both = _torch.tree_map(spread, (args, kwargs))
+        own = (_torch.tree_map(functools.partial(item, index), both) for index in range(count))
+        results = [self._record(name, func, *each) for each in own]
+        return Stack.of(results) if target is None else target
 
     def _filled(
         self,
@@ -141,17 +184,17 @@ class Recorder(_torch.DispatchMode):
                 | kwargs
             )
             return self._reduction(name, first, stated)
+        if name in ("stack", "cat") and all(each.ndim == (name == "cat") for each in first):
+            return self._stack(first)
+        if name == "expand":
+            shape = func(torch.empty(first.shape, device="meta"), *args[1:]).shape
+            return StandIn(
+                Cell(first.cell.value, *_together([first], shape)), shape, first.dtype, first.device
+            )
         if name in ("dot", "vdot"):
             return self._reduction("sum", self._element_wise("mul", args, {}), {})
         if name in ("mm", "bmm") and first.shape[-1] == 1:
             name = "mul"
-        if (
-            name == "index_put"
-            and [(each.dtype, each.shape) for each in args[1]] == [(torch.bool, first.shape)]
-            and args[2].numel() == 1
-            and len(args) == 3
-        ):
-            name, args = "masked_fill", (first, args[1][0], args[2])
         if name not in ELEMENT_WISE:
             raise UnfusableError(f"calls {name}, which no kernel has")
         return self._element_wise(name, args, kwargs)

@@ -108,6 +108,13 @@ class StandIn(Tensor):
     def data(self, value: Tensor) -> None:
         self.copy_(value)
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        is_mask = isinstance(index, Tensor) and (index.dtype, index.shape) == (torch.bool, self.shape)
+        if is_mask and not (isinstance(value, Tensor) and value.ndim):
+            self.masked_fill_(index, value)
+        else:
+            super().__setitem__(index, value)
+
     def _read(self, *_: Any, **__: Any) -> Any:
         raise UnfusableError("reads a tensor's values or memory on the host")
 
@@ -120,3 +127,19 @@ class Weight(StandIn):
     grad: Any = None
     requires_grad: Any = True
     _is_param = True
+
+
+class Stack(StandIn):
+    """A vector with one value from each parameter, as `torch.stack(norms)` makes. Operations on it go to
+    each item, so the parameters stay apart."""
+
+    items: list[StandIn]
+
+    @classmethod
+    def of(cls, items: Sequence[StandIn]) -> "Stack":
+        self: Any = StandIn.__new__(cls, items[0].cell, (len(items),), items[0].dtype, items[0].device)
+        self.items = [item.viewed(()) for item in items]
+        return self  # type: ignore[no-any-return]
+
+    def viewed(self, shape: Sequence[int]) -> StandIn:
+        return Stack.of(self.items)

@@ -17,7 +17,7 @@ from ravine._fusion import clones
 from ravine._fusion.graphs import Graph, graph_of, key_of, named_input
 from ravine._fusion.operations import truth
 from ravine._fusion.recorder import Recorder
-from ravine._fusion.standins import Cell, Dims, Owner, StandIn, UnfusableError, Weight
+from ravine._fusion.standins import Cell, Dims, Owner, Stack, StandIn, UnfusableError, Weight
 
 # For each state that kernels keep, by its name and the parameter's shape: its dimensions, and the dtype in
 # which the optimizer made it.
@@ -133,6 +133,8 @@ def _outcome(
     spaces: dict[str, Space] = {}
     cells = [weight.cell]
     for name, value in alike.state.items():
+        if isinstance(value, Stack):
+            raise UnfusableError(f"keeps values of several parameters in its state {name!r}")
         if not isinstance(value, StandIn):
             if any(isinstance(recorder.current(leaf), StandIn) for leaf in clones.leaves(value)):
                 raise UnfusableError(f"keeps tensors in a {type(value).__name__} within its state")
@@ -188,9 +190,13 @@ def trace(
             call(clone)
     except Exception as error:
         raise _located(error) from None
-    outside = [clones.attributes(clone), *map(clones.options_of, clone.param_groups)]
+    outside = [
+        clones.attributes(clone),
+        clones.shared_state(clone),
+        *map(clones.options_of, clone.param_groups),
+    ]
     if any(isinstance(recorder.current(leaf), StandIn) for leaf in clones.leaves(outside)) or not all(
-        isinstance(key, Weight) for key in clone.state
+        isinstance(key, Weight | str) for key in clone.state
     ):
         raise UnfusableError("keeps values of its parameters outside their own state")
     shown = Known()

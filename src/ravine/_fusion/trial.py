@@ -82,6 +82,10 @@ def _give_gradients(clone: Optimizer, step: int) -> list[Tensor]:
 
 
 def _check_close(what: str, actual: Any, expected: Any, tolerance: float, start: Any = 0) -> None:
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        for name, value in expected.items():
+            _check_close(what, actual.get(name), value, tolerance)
+        return
     if not isinstance(expected, Tensor | float) or not isinstance(actual, Tensor | float):
         is_close = not isinstance(expected, int | str) or actual == expected
     else:
@@ -126,7 +130,9 @@ def tried_roles(optimizer: Optimizer, cls: type[Optimizer]) -> dict[str, Role]:
         for name, value in plain.state[theirs].items():
             _check_close(f"state {name!r}", fused.state[ours].get(name), value, tolerance)
     for ours, theirs in zip(
-        [vars(fused), *fused.param_groups], [clones.attributes(plain), *plain.param_groups], strict=True
+        [vars(fused), fused.state, *fused.param_groups],
+        [clones.attributes(plain), clones.shared_state(plain), *plain.param_groups],
+        strict=True,
     ):
         for name, value in theirs.items():
             _check_close(repr(name), ours.get(name), value, _TOLERANCE)

@@ -49,7 +49,7 @@ def read_settings(optimizer: Optimizer, peak_lrs: list[float]) -> Settings:
     betas = group.get("betas") or (group.get("beta1") or group.get("momentum"), group.get("beta2"))
     first, second = (float(beta or 0) for beta in (*betas, 0)[:2])
     compensated = any(
-        "kahan_comp" in state and state["kahan_comp"] is not None for state in optimizer.state.values()
+        isinstance(state, dict) and state.get("kahan_comp") is not None for state in optimizer.state.values()
     )
     return Settings(
         group={key: value for key, value in group.items() if key != "params"},
