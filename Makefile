@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loa
 # These pin versions that conflict with each other's, so each has an environment of its own.
 TRAINERS := axolotl composer llamafactory opennmt ppo torchtune
 
-.PHONY: demo test test-all test-trainers $(TRAINERS:%=test-%) lint generated bench gpu-check
+.PHONY: demo test test-all test-trainers $(TRAINERS:%=test-%) test-tutorials lint docs generated bench gpu-check
 .PRECIOUS: .venv-%/ready
 
 demo: .venv/runtime
@@ -28,11 +28,19 @@ test-trainers: $(TRAINERS:%=test-%)
 $(TRAINERS:%=test-%): test-%: .venv-%/ready
 	OMP_NUM_THREADS=1 .venv-$*/bin/pytest -q tests/trainers/test_$*.py
 
+# Two of them download a small pretrained model.
+test-tutorials: .venv/development
+	$(BIN)/pytest -q -m "" tests/test_docs.py -k tutorial
+
 lint: .venv/development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
+
+# A broken link is a warning, and a warning fails the build.
+docs: .venv/development
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
 
 # The type stub, llm-foundry's entry points and the pinned interface, from the rules' declarations.
 generated: .venv/development

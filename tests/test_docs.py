@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from commands import command
 from torch import nn
 
 import ravine
@@ -39,7 +40,30 @@ def test_examples_run_and_leave_a_sound_model(page, tmp_path, monkeypatch):
     assert all(param.isfinite().all() for param in names["model"].parameters())
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "loss-does-not-fall",
+        "your-own-optimizer",
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("less-memory", "trainer-config")),
+    ],
+)
+def test_tutorial_runs_as_it_is_written(name, tmp_path):
+    text = (ROOT / f"docs/tutorials/{name}.md").read_text()
+
+    def blocks(language):
+        return re.findall(rf"^ *```{language}\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL)
+
+    for block in blocks("yaml"):
+        (tmp_path / block.split()[1]).write_text(block)
+    (tmp_path / "tutorial.py").write_text("\n".join(blocks("python")))
+    script = "\n".join(["python tutorial.py", *blocks("sh")])
+    output = command("sh", "-ec", script, folder=tmp_path, HF_HUB_OFFLINE="0")
+    print(output)
+    assert "loss" in output.lower()
+
+
+@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("docs/tutorials/*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page

@@ -19,7 +19,8 @@ def _follows_the_unsharded_original(name, max_grad_norm):
         plain.register_step_pre_hook(lambda *_: _clip_copies(params_of(plain), max_grad_norm))
     fused = ravine.fuse(CLASSES[name](sharded(Model(), "fsdp").parameters()), max_grad_norm=max_grad_norm)
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
-        actual = gathered(params_of(train(fused)))
+        fused.load_state_dict(train(fused, range(10)).state_dict())
+        actual = gathered(params_of(train(fused, range(10, 20))))
     assert_follows(actual, params_of(train(plain)), Model().parameters(), 1e-4, flips=1e-3)
 
 

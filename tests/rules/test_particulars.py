@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from marks import each_backend, each_format
-from table import RULES, assert_equal, assert_follows, params_of, through_a_file, train, weights
+from table import RULES, assert_equal, assert_follows, gradient, params_of, through_a_file, train, weights
 from torch import nn
 
 import ravine

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ravine._engine import sharding
 from ravine._engine.counts import Clock, Count
 from ravine._engine.host import leaves_of
 from ravine._engine.layout import Layout
@@ -161,7 +162,9 @@ class Fusion:
                 theirs[name] = copied(value)
             elif param.grad is not None:
                 if (kept := own[key_of(name)]) is not shown.get(name, (None,))[0]:
-                    shown[name] = kept, kept if kept.shape == value.shape else kept.reshape(value.shape)
+                    # A shard cannot lose the dimension that it is split on, even if its size is 1.
+                    stays = kept.shape == value.shape or sharding.is_sharded(kept)
+                    shown[name] = kept, kept if stays else kept.reshape(value.shape)
                 theirs[name] = shown[name][1]
 
     def as_theirs(self, name: str, value: Any, param: Tensor) -> Any:
@@ -175,7 +178,10 @@ class Fusion:
             f"{key_of(name)}_codes" in self._states.get(param, ())
             and value is self._shown[param].get(name, (None, None))[1]
         )
-        return (value.clone() if is_quantized else value).to(found[1])
+        _, dtype, shape = found
+        if sharding.is_sharded(value) and value.shape != shape:
+            value = value.full_tensor().reshape(shape)
+        return (value.clone() if is_quantized else value).to(dtype)
 
     def rounds(self, optimizer: Optimizer) -> bool:
         """Whether any rounding is stochastic."""

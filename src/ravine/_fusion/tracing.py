@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ravine._engine import sharding
 from ravine._engine.trace import GRAD, WEIGHT
 from ravine._expressions.expr import Expr, Space, as_float, lift
 from ravine._fusion import clones
@@ -19,9 +20,9 @@ from ravine._fusion.operations import truth
 from ravine._fusion.recorder import Recorder
 from ravine._fusion.standins import Cell, Dims, Owner, Stack, StandIn, UnfusableError, Weight
 
-# For each state that kernels keep, by its name and the parameter's shape: its dimensions, and the dtype in
-# which the optimizer made it.
-Known = dict[tuple[str, tuple[int, ...]], tuple[Dims, torch.dtype]]
+# For each state that kernels keep, by its name and the parameter's shape: its dimensions, and the dtype and
+# shape in which the optimizer made it.
+Known = dict[tuple[str, tuple[int, ...]], tuple[Dims, torch.dtype, torch.Size]]
 _PLAIN = (int, float, bool, str, type(None), torch.dtype)
 _LIBRARIES = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
 
@@ -102,11 +103,13 @@ def _stand_ins(optimizer: Optimizer, param: Tensor, known: Known) -> tuple[Weigh
     state = {}
     for name, value in optimizer.state.get(param, {}).items():
         if is_for_kernels(name, value, param, known):
-            dims, dtype = known.get((name, shape), (owner.dims_of(value.shape), value.dtype))
+            dims, dtype, own = known.get(
+                (name, shape), (owner.dims_of(value.shape), value.dtype, value.shape)
+            )
             old = named_input(key_of(name))
             state[name] = StandIn(
                 Cell(truth(old) if dtype is torch.bool else old, owner, dims),
-                value.shape,
+                own if sharding.is_sharded(value) else value.shape,
                 dtype,
                 param.device,
             )
@@ -143,7 +146,7 @@ def _outcome(
             raise UnfusableError(f"lets its state {name!r} share memory with another tensor")
         cells.append(value.cell)
         dims = owner.dims_of(value.shape) if value.cell.dims is None else value.cell.dims
-        spaces[name], known[name, owner.shape] = owner.space(dims), (dims, value.dtype)
+        spaces[name], known[name, owner.shape] = owner.space(dims), (dims, value.dtype, value.shape)
         new = value.cell.value
         if not (new.op == "input" and new.value == key_of(name)):
             stores[name] = lift(as_float(new))

@@ -123,7 +123,7 @@ def tried_roles(optimizer: Optimizer, cls: type[Optimizer]) -> dict[str, Role]:
     if random.getstate() != drawn:
         random.setstate(drawn)
         raise UnfusableError("draws random numbers")
-    is_rounded = any(dtype.itemsize == 2 for _, dtype in fusion.known.values())
+    is_rounded = any(dtype.itemsize == 2 for _, dtype, _ in fusion.known.values())
     tolerance = _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
     for ours, theirs, first in zip(actual, expected, start, strict=True):
         _check_close("weight", ours, theirs, tolerance, first)
