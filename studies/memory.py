@@ -162,7 +162,12 @@ def main():
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     parts = ("Weights", "State", "Gradients", "Activations", "Peak")
-    print_header("Optimizer", *(f"{part}, MB" for part in parts), "Weights and state, B/weight", "Final loss")
+    print_header(
+        "Optimizer",
+        *(f"{part}, MB" for part in parts),
+        "Weights and state, bytes per parameter",
+        "Final loss",
+    )
     for label in SETUPS:
         sizes, weights, curve = measured(label)
         per_weight = (sizes[0] + sizes[1]) / weights

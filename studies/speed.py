@@ -57,7 +57,7 @@ def draw(rows, machine):
             axes.bar_label(bar, [f"{ratio:.{2 if ratio < 2 else 1}f}  {name}"], padding=3, fontsize=8)
     axes.set_yticks(range(len(CHARTED)), CHARTED.values())
     axes.set_xlabel("Step time over that of torch's fused AdamW; shorter is better")
-    axes.set_title(f"124M weights on a CPU ({machine})", fontsize=10)
+    axes.set_title(f"124M parameters on a CPU ({machine})", fontsize=10)
     axes.invert_yaxis()
     axes.margins(x=0.36, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
@@ -71,7 +71,15 @@ def main():
         for run in report["rows"]:
             runs[run["case"]].append(run)
     rows = {case: Timings(own) for case, own in runs.items()}
-    print_header("Row", "T", "Range", "Share of bandwidth", "ns a weight", "State, B/weight", "Peers, in T")
+    print_header(
+        "Row",
+        "T",
+        "Range",
+        "Share of bandwidth",
+        "ns per parameter",
+        "State, bytes per parameter",
+        "Peers, in T",
+    )
     for case, row in rows.items():
         print_row(
             f"`{case}`",

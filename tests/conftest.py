@@ -1,5 +1,6 @@
 import os
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -12,6 +13,17 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test marked `sampled(n)`, every nth case runs by default. Each test starts at another one."""
+    counts = Counter()
+    for item in items:
+        if (marker := item.get_closest_marker("sampled")) and not item.get_closest_marker("exhaustive"):
+            counts[item.function] += 1
+            if (counts[item.function] + len(item.originalname)) % marker.args[0]:
+                item.add_marker(pytest.mark.exhaustive)
 
 
 @pytest.fixture

@@ -94,6 +94,8 @@ RULES = {
         takes_sums=True,
     ),
 }
+# Their torch code keeps state and counts steps on the host; NorMuon's only for a stack of matrices.
+NOT_CAPTURABLE = ("NorMuon", "SOAP", "GaLore", "APOLLO")
 FORMATS = ("auto", "fp32", "bf16", "8bit", "4bit")
 BACKENDS = ("llvm", "eager")
 # Every state format, weight dtype and weight rounding at least once: (dtype, options).

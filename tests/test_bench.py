@@ -23,7 +23,8 @@ def test_every_row_on_the_models_shapes_runs():
     assert rows["adamw"]["state_bytes"] == 8 * rows["adamw"]["weights"]
     assert rows["lion-8bit"]["state_bytes"] < 1.1 * rows["lion-8bit"]["weights"]
     timed = {label for row in rows.values() for label in row["peers"]}
-    assert PEERS.keys() - timed <= {"torch.compile AdamW", "timm Lamb"}  # timm needs torchvision
+    # timm needs torchvision, and Muon's row has shapes of its own.
+    assert PEERS.keys() - timed <= {"torch.compile AdamW", "timm Lamb", "emerging-optimizers Muon"}
 
 
 def test_the_table_names_rows_and_peers():
@@ -31,6 +32,7 @@ def test_the_table_names_rows_and_peers():
     assert all(text in output for text in ("lion-pytorch", "µs/tensor", "adamw-in-a-loop", "GB/s"))
 
 
+@pytest.mark.exhaustive
 def test_sharded_rows_count_their_collectives():
     rows = json.loads(bench("--ranks", "2", "--json", "adamw", "lamb").stdout)["rows"]
     assert [(row["case"], row["all_reduces"]) for row in rows] == [("adamw", 1), ("lamb", 2)]

@@ -7,6 +7,8 @@ import dataclasses
 import importlib.metadata
 import inspect
 import re
+import subprocess
+import sys
 import typing
 from pathlib import Path
 
@@ -75,7 +77,9 @@ def interface():
 
 
 def test_the_interface_is_the_pinned_one():
-    assert list(interface()) == Path(__file__).with_name("interface.txt").read_text().splitlines()
+    # In a process of its own, where no other test has registered a rule.
+    lines = subprocess.run([sys.executable, __file__], capture_output=True, text=True, check=True).stdout
+    assert lines.splitlines() == Path(__file__).with_name("interface.txt").read_text().splitlines()
 
 
 def test_nothing_else_is_exported():

@@ -64,7 +64,7 @@ def test_the_block_reads_back_as_a_sound_config_of_the_target(sample, target):
 def test_trainer_to_lion():
     output = translate(SAMPLES / "trainer.yaml", "--to", "lion_8bit")
     config = pasted(SAMPLES / "trainer.yaml", output)
-    assert config.name == "lion_8bit"
+    assert config.name == "ravine_lion8bit"
     assert (config.values["lr"], config.values["weight_decay"]) == (6.88e-6, 0.145)
     assert config.values["betas"] == (0.81, 0.9)
     assert config.run.max_grad_norm == 0.1
@@ -119,8 +119,9 @@ def test_json_and_the_rates_of_parts(tmp_path):
     output = translate(path, "--to", "lion")
     block = json.JSONDecoder().raw_decode(output)[0]
     assert (block["unet_lr"], block["text_encoder_lr"], block["learning_rate"]) == (6.88e-5, 1.72e-5, 3.44e-5)
-    # The GUI has one text field, and a list of names that are spelt as in kohya.
-    assert (block["optimizer"], block["optimizer_args"]) == ("Lion", "weight_decay=0.0291 betas=(0.81,0.9)")
+    # The GUI has one text field, and kohya's own Lion would refuse `caution`.
+    assert block["optimizer"] == "ravine.Lion"
+    assert block["optimizer_args"] == "weight_decay=0.0291 betas=(0.81,0.9) caution=True"
     assert "# betas: momentum as short" in output
 
 
@@ -163,7 +164,13 @@ def test_trainer_takes_the_output(target, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("target", "name"), [("lamb8bit", "ravine.Lamb8bit"), ("lion_8bit", "Lion8bit"), ("muon", "ravine.Muon")]
+    ("target", "name"),
+    [
+        ("lamb8bit", "ravine.Lamb8bit"),
+        ("lion_8bit", "ravine.Lion8bit"),
+        ("adamw_8bit", "AdamW8bit"),
+        ("muon", "ravine.Muon"),
+    ],
 )
 def test_kohya_can_call_the_output(target, name):
     block = tomllib.loads(translate(SAMPLES / "kohya.toml", "--to", target))

@@ -58,7 +58,7 @@ def test_memory_shows_every_rule_by_default():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        *((["memory", count], "not a number of weights") for count in ["1,5B", "0", "1.5", "nan", "1e99"]),
+        *((["memory", count], "not a number of parameters") for count in ["1,5B", "0", "1.5", "nan", "1e99"]),
         (["memory", "7B", "[b]loin"], "'[b]loin'. Did you mean 'lion'"),
         (["memory", "7B", "--dtype", "int8"], "Unknown dtype"),
         (["list", "--dialect", "koyha"], "Did you mean 'kohya'"),

@@ -15,7 +15,7 @@ CLASSES = [
 ]
 
 
-@pytest.mark.parametrize("rule", CLASSES)
+@pytest.mark.parametrize("rule", [each for each in CLASSES if each is not ravine.Fused])
 def test_every_class_name_is_a_name(rule):
     assert type(ravine.create(rule.__name__, small_model())) is rule
 

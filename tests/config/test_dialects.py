@@ -1,7 +1,5 @@
 """Each ecosystem's names against the optimizer that the ecosystem itself builds."""
 
-import warnings
-
 import pytest
 import torch
 import torch_optimizer
@@ -93,7 +91,7 @@ def test_each_of_trainers_names_is_built_or_refused_with_the_nearest(name):
         ("kohya", "torch.optim.Adafactor", "Adafactor"),
         ("llm-foundry", "lars", "lamb"),
         ("opennmt", "adafactor", "ravine_adafactor"),
-        ("opennmt", "sparseadam", "adam"),
+        ("opennmt", "sparseadam", "ravine_sparse_adam"),
     ],
 )
 def test_a_missing_rule_is_refused_with_a_nearest_that_builds(dialect, name, nearest):
@@ -107,13 +105,11 @@ def test_a_dotted_name_is_never_imported():
         ravine.create("this.Lion", small_model(), dialect="kohya")
 
 
-def test_paged_names_say_once_that_nothing_is_paged():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        first = ravine.create("paged_adamw_8bit", small_model(), dialect="transformers")
-        second = ravine.create("paged_lion_32bit", small_model())
+def test_paged_names_offload_the_state():
+    first = ravine.create("paged_adamw_8bit", small_model(), dialect="transformers")
+    second = ravine.create("paged_lion_32bit", small_model())
     assert (first.defaults["state_format"], type(second)) == ("8bit", ravine.Lion)
-    assert ["not paged" in str(each.message) for each in caught] == [True]
+    assert (first.defaults["offload"], second.defaults["offload"]) == (True, True)
 
 
 def test_other_packages_options_are_translated_or_refused():

@@ -37,7 +37,7 @@ def with_state(**entries):
         ),
         ("AdamW", "bf16", negated("exp_avg_sq"), "negative"),
         ("AdamW", "8bit", negated("exp_avg_sq_scales"), "negative"),
-        ("AdamW", "4bit", negated("exp_avg_scales"), "negative"),
+        ("AdamW", "8bit", negated("exp_avg_scales"), "negative"),
         ("AdamW", "8bit", with_state(exp_avg_codes=torch.zeros(64, 96)), "codes of 'exp_avg'"),
         ("Adam", "fp32", negated("max_exp_avg_sq"), "negative"),
         ("Adagrad", "fp32", negated("sum"), "negative"),

@@ -175,7 +175,8 @@ def test_rows_are_pruned_and_appended(state_format, backend, by_name):
         param.grad = whole.grad[: len(param)].clone()
         optimizer.step()
         uncut.step()
-        tolerance = 1e-4 if step == 3 and not by_name else {"4bit": 0.5}.get(state_format, 0.1)
+        is_exact = step == 3 and not by_name and state_format != "4bit"  # which is rounded anew
+        tolerance = 1e-4 if is_exact else {"4bit": 0.5}.get(state_format, 0.1)
         assert_follows([param[:50]], [whole[:50]], [start], tolerance)
         assert param.isfinite().all()
     assert ("exp_avg_codes" in optimizer.state[param]) == state_format.endswith("bit")

@@ -85,10 +85,11 @@ def test_empty_tensors_and_groups_do_not_disturb_their_neighbours(rule, backend)
 @each_rule
 def test_a_sparse_gradient_is_its_dense_sum(rule):
     results = []
+    options = {"weight_decay": 0} if rule.cls.__name__ == "SparseAdam" else {}  # It spares the other rows.
     for sparse in (True, False):
         torch.manual_seed(0)
         model = torch.nn.ModuleList([torch.nn.Linear(8, 2), torch.nn.Embedding(50, 8, sparse=sparse)])
-        optimizer = rule.build(model.parameters())
+        optimizer = rule.build(model.parameters(), **options)
         for _ in range(3):
             optimizer.zero_grad()
             model[0](model[1](torch.tensor([3, 7, 3]))).square().sum().backward()

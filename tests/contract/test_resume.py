@@ -19,6 +19,7 @@ def state_tensors(optimizer):
     return [value for own in optimizer.state.values() for value in own.values() if torch.is_tensor(value)]
 
 
+@pytest.mark.sampled(5)
 @each_rule
 @each_storage
 def test_resumes_bit_for_bit(rule, dtype, storage):
@@ -43,13 +44,14 @@ def test_groups_are_plain_and_name_the_rule_and_format(rule):
     optimizer = rule.build(weights())
     train(optimizer, 2)
     (group,) = optimizer.state_dict()["param_groups"]
-    assert (group["ravine_rule"], group["ravine_format"]) == (rule.cls.__name__, 1)
+    assert (group["ravine_rule"], group["ravine_format"]) == (rule.cls.__name__, 2)
     values = [
         item for value in group.values() for item in (value if type(value) in (tuple, list) else [value])
     ]
     assert {type(value) for value in values} <= {int, float, bool, str, type(None)}
 
 
+@pytest.mark.sampled(5)
 @each_rule
 def test_state_follows_the_parameters_device(rule):
     first = rule.build(weights(), state_format="8bit")
@@ -58,6 +60,7 @@ def test_state_follows_the_parameters_device(rule):
     assert {tensor.device.type for tensor in state_tensors(elsewhere)} == {"meta"}
 
 
+@pytest.mark.sampled(3)
 @each_rule
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))]
@@ -79,6 +82,7 @@ def test_loading_shares_no_memory_and_an_empty_state_loads():
     assert not {t.data_ptr() for t in state_tensors(first)} & {t.data_ptr() for t in state_tensors(second)}
 
 
+@pytest.mark.sampled(4)
 @each_rule
 @pytest.mark.parametrize(("saved", "live"), [("fp32", "8bit"), ("8bit", "fp32"), ("4bit", "8bit")])
 def test_state_is_converted_to_the_live_format(rule, saved, live):
@@ -123,7 +127,7 @@ def saved_by(build, shapes=SHAPES):
 
 def from_the_future():
     saved = saved_by(ravine.AdamW)
-    saved["param_groups"][0]["ravine_format"] = 2
+    saved["param_groups"][0]["ravine_format"] = 3
     return saved
 
 
@@ -142,7 +146,7 @@ def lacking_a_moment():
         (lambda: saved_by(ravine.AdamW, (*SHAPES[:3], (2, 19, 17), ())), r"\(2, 19, 17\).*\(2, 17, 19\)"),
         (lambda: saved_by(lambda p: ravine.AdamW(p, state_format="8bit"), ((96, 64), *SHAPES[1:])), "shape"),
         (lambda: saved_by(ravine.AdamW, SHAPES[:2]), r"hold \[2\] parameters"),
-        (from_the_future, "format 2.*Upgrade"),
+        (from_the_future, "format 3.*Upgrade"),
         (lacking_a_moment, "exp_avg_sq"),
         (lambda: torch.nn.Linear(2, 2).state_dict(), "param_groups"),
     ],

@@ -11,6 +11,7 @@ import ravine
 from ravine._engine.program import program_for
 
 
+@pytest.mark.sampled(3)
 @each_rule
 @pytest.mark.parametrize("decay_scaling", ["lr", "schedule"])
 def test_weights_stand_still_while_lr_is_zero(rule, decay_scaling):

@@ -29,7 +29,7 @@ class Model(nn.Module):
         self.down = nn.Linear(128, 35)  # uneven shards
         self.one_row = nn.Parameter(torch.empty(1, 4096))  # empty shards
         self.kernels = nn.Parameter(torch.empty(5, 32, 2, 16))
-        self.no_blocks = nn.Parameter(torch.empty(33, 130))
+        self.no_blocks = nn.Parameter(torch.empty(15, 130))  # too small to be quantized
         self.plain = nn.Parameter(torch.empty(7, 6))
         self.scalar = nn.Parameter(torch.empty(()))
         for index, param in enumerate(self.parameters()):

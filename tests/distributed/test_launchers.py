@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from sharded_model import gathered
@@ -35,6 +36,7 @@ def torchrun(ranks, *arguments):
     return done.stdout
 
 
+@pytest.mark.exhaustive
 def test_the_example_learns_and_resumes_on_another_number_of_ranks(tmp_path):
     def losses(ranks, steps):
         output = torchrun(ranks, EXAMPLE, "--steps", steps, "--every", 5, "--checkpoints", tmp_path)

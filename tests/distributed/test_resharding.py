@@ -22,7 +22,7 @@ from sharded_model import (
     train,
     whole_state,
 )
-from table import RULES, assert_equal, params_of
+from table import RULES, assert_equal, params_of, weights
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -87,10 +87,10 @@ def _second_half(rule, storage, how, folder, is_full):
 
 def assert_resumes(ranks, rule, storage, saving, loading, folder, is_full=False):
     saved = ranks[saving[1]].run(_first_half, rule, storage, saving[0], folder, is_full)[0]
-    for weights, state, groups in ranks[loading[1]].run(
+    for params, state, groups in ranks[loading[1]].run(
         _second_half, rule, storage, loading[0], folder, is_full
     ):
-        assert_equal(weights, saved[0])
+        assert_equal(params, saved[0])
         assert_same_state(state, saved[1])
         assert groups == saved[2]
 
@@ -98,12 +98,14 @@ def assert_resumes(ranks, rule, storage, saving, loading, folder, is_full=False)
 MOVES = [(2, 3), (3, 1), (1, 2)]
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("rule", RULES)
 def test_every_rule_resumes_on_another_number_of_ranks(ranks, rule, tmp_path):
     before, after = MOVES[list(RULES).index(rule) % len(MOVES)]
     assert_resumes(ranks, rule, low_precision_storage(rule, 0), ("fsdp", before), ("fsdp", after), tmp_path)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("is_full", [False, True], ids=["sharded", "full"])
 @pytest.mark.parametrize(("before", "after"), MOVES)
 @pytest.mark.parametrize(
@@ -196,3 +198,22 @@ def test_an_added_option_is_read_by_name_and_survives_flattened_checkpoints(tmp_
 
 def test_a_release_that_adds_an_option_reads_earlier_checkpoints(ranks, tmp_path):
     ranks[2].run(_between_releases, tmp_path)
+
+
+def _without_blocks_in_its_rows():
+    def built(state_format, is_sharded=False):
+        (param,) = weights([(33, 130)])
+        param = nn.Parameter(released.placed(param.detach(), is_sharded and mesh(2)))
+        return ravine.AdamW([param], state_format=state_format)
+
+    quantized, plain, shards = train(built("8bit"), range(3)), built("fp32"), built("8bit", is_sharded=True)
+    assert "exp_avg_codes" in whole_state(quantized)[0]
+    for optimizer in (plain, shards):
+        optimizer.load_state_dict(copy.deepcopy(quantized.state_dict()))
+        train(optimizer, range(3, 6))
+    assert_equal(gathered(params_of(shards)), params_of(plain))
+    assert_same_state(whole_state(shards), whole_state(plain))
+
+
+def test_state_whose_blocks_would_cross_shards_is_kept_in_floats(ranks):
+    ranks[2].run(_without_blocks_in_its_rows)

@@ -48,6 +48,7 @@ def _equals_unsharded(rule, storage, how):
     return optimizer.effective_lr()
 
 
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(("how", "count"), SHARDINGS)
 def test_twenty_steps_equal_the_unsharded_run(ranks, how, count, rule):
@@ -64,6 +65,7 @@ def _with_options(rule, how, options):
         assert not torch.equal(result[0], params_of(unsharded(rule))[0])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("rule", "options"),
     [

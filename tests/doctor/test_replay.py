@@ -1,4 +1,4 @@
-"""A sampled step of every rule agrees with its fp64 twin, and a spoilt one does not."""
+"""A sampled step of every rule agrees with its fp64 reference, and a spoilt one does not."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from torch import nn
 
 import ravine
 
-# The first is replayed in part by the rules that allow it; it has narrow state either way.
+# The first is replayed in part by the rules that allow it; it has quantized state either way.
 SHAPES = ((128, 96), (37,))
 VARIANTS = {
     "fp32-clipped": (torch.float32, {"max_grad_norm": 0.05}),
@@ -30,6 +30,11 @@ def watch(build, dtype=torch.float32, steps=10, shapes=SHAPES):
     return doctor.report(), list(doctor._recorder.history.replays.values())
 
 
+def replayed(rule):
+    """A matrix that has state of other shapes, such as a basis, is not replayed."""
+    return "1" if rule.cls in (ravine.SOAP, ravine.GaLore, ravine.APOLLO) else "0"
+
+
 def scaling_its_step(rule, factor):
     class Spoilt(rule):
         @staticmethod
@@ -39,11 +44,12 @@ def scaling_its_step(rule, factor):
     return Spoilt
 
 
+@pytest.mark.sampled(4)
 @each_rule
 @pytest.mark.parametrize(("dtype", "options"), VARIANTS.values(), ids=VARIANTS)
 def test_a_right_step_passes(rule, dtype, options):
     _, replays = watch(lambda params: rule.build(params, backend="eager", **options), dtype)
-    assert [(each.layer, each.is_wrong) for each in replays] == [("0", False)]
+    assert [(each.layer, each.is_wrong) for each in replays] == [(replayed(rule), False)]
     assert replays[0].expected_update > 0
 
 
@@ -55,9 +61,9 @@ def test_compiled_steps_pass_on_matrices_and_vectors(name):
 
 @each_rule
 def test_a_step_of_the_wrong_length_is_found(rule):
-    spoilt = scaling_its_step(rule.cls, 1.5 if rule.cls is ravine.Muon else 1.1)
+    spoilt = scaling_its_step(rule.cls, 1.5 if rule.uses_torch_code else 1.1)
     report, _ = watch(lambda params: spoilt(params, backend="eager", **rule.options))
-    assert (kinds(report)[0], report.findings[0].layers) == ("wrong_step", ("0",))
+    assert (kinds(report)[0], report.findings[0].layers) == ("wrong_step", (replayed(rule),))
 
 
 @pytest.mark.parametrize(("factor", "is_wrong"), [(1, False), (0, True), (-1, True)])

@@ -127,6 +127,7 @@ def assert_alike(ours, theirs, state_error, rounded):
         (rounded.add if is_float and is_quantized else rounded.discard)(param)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize(("backend", "state_format"), [("llvm", "auto"), ("eager", "auto"), ("llvm", "8bit")])
 @pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 200), marks=pytest.mark.exhaustive)])

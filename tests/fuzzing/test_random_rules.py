@@ -150,6 +150,7 @@ def test_random_rules(backend, dtype, seeds):
         assert_follows_its_formulas(seed, backend, dtype)
 
 
+@pytest.mark.exhaustive
 def test_random_rules_under_tritons_interpreter(monkeypatch):
     backend = pytest.importorskip("ravine._backends.triton.backend")
     monkeypatch.setenv("TRITON_INTERPRET", "1")

@@ -54,6 +54,7 @@ def assert_wide_accesses(kernel, ptx):
         assert len(re.findall(rf"{instruction}\.global\.(?:v4\.[bf]32|v2\.b64)", ptx)) >= expected
 
 
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize("target", TARGETS)
 @each_pairing(1)
 def test_kernels_compile(name, storage, target, tmp_path):
@@ -70,6 +71,7 @@ def test_kernels_compile(name, storage, target, tmp_path):
             assert_spills_nothing(binary, tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_a_kernel_with_a_path_for_every_width_spills_nothing(tmp_path):
     (kernel,) = kernels("AdamW", "bf16-8bit")
     assert {operand.dtype for operand in kernel.operands} == {"bfloat16", "int8", "uint8"}

@@ -38,12 +38,14 @@ def assert_equals_eager(name, storage, shapes, layout, **options):
     assert_same(rule, fused, plain, shapes, dtype)
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.usefixtures("untried")
 @each_pairing(2)
 def test_kernels_equal_eager(name, storage):
     assert_equals_eager(name, storage, [(64, 64), (37,), (2, 17, 19), (0, 5), ()], "aligned")
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize(
     ("name", "storage"),
@@ -53,6 +55,7 @@ def test_unaligned_views_and_blocks_of_sixteen(name, storage):
     assert_equals_eager(name, storage, [(86, 48), (3, 301)], "contiguous")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize(
     ("name", "storage", "offsets"),
@@ -74,6 +77,7 @@ def test_gradients_that_are_views_at_any_offset(name, storage, offsets):
         assert_equal(trained(offset), aligned)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize("name", ["Lamb", "Adafactor"])
 def test_tensors_of_several_tiles_with_clipping_and_caution(name):
@@ -123,6 +127,7 @@ def test_a_root_that_fails_on_denormals_is_found_and_the_scaled_one_avoids_it(mo
     assert_equal(*(train(ravine.AdamW(weights([(37,)]), backend=b), 1) for b in ("triton", "eager")))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize(("name", "storage"), [("AdamW", "bf16-8bit"), ("Prodigy", "fp32")])
 def test_captured_launches_replay_with_new_counts_lr_and_noise(name, storage, monkeypatch):

@@ -58,6 +58,7 @@ def check_rank(rank, store, expected):
     dist.destroy_process_group()
 
 
+@pytest.mark.exhaustive
 def test_sharded_metrics_equal_the_unsharded(tmp_path):
     expected = reduced_metrics(*stepped("adalr_lion"))
     torch.multiprocessing.spawn(check_rank, (tmp_path / "store", expected), nprocs=2)

@@ -153,11 +153,13 @@ def test_check_finds_faults(transform, fault):
         ravine.testing.check(rules.optimizer("Faulty", transform), torch.optim.SGD)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", [name for name, rule in RULES.items() if not rule.cls._reference])
 def test_check_passes_the_built_in_rules(name):
     ravine.testing.check(RULES[name].cls, tolerance=0.01, **RULES[name].options)
 
 
+@pytest.mark.exhaustive
 def test_the_example_trains_the_demos_model_with_8_bit_state():
     runpy.run_path(str(Path(__file__).parents[2] / "examples/adams.py"))
     _, plain, quantized = ravine.compare(["adams", "adams8bit"], steps=30).results

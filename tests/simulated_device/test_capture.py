@@ -1,12 +1,14 @@
 """`capturable=True`, with a stand-in for CUDA graphs. `make gpu-check` uses real ones."""
 
+import contextlib
+
 import pytest
 import torch
 from graphs import Graph
-from marks import each_pairing, each_rule
+from marks import each_pairing
 from replays import assert_replays_equal_steps
 from simulation import LIKE_CUDA
-from table import assert_equal, assert_follows, on, params_of, train, weights
+from table import NOT_CAPTURABLE, RULES, assert_equal, assert_follows, on, params_of, train, weights
 
 import ravine
 
@@ -18,13 +20,18 @@ def capture(function):
     return graph.replay
 
 
+@pytest.mark.sampled(5)
 @each_pairing(1)
 def test_replays_have_the_counts_lr_and_noise_of_ordinary_steps(name, storage):
-    assert_replays_equal_steps(LIKE_CUDA, name, storage, capture)
+    refused = pytest.raises(ValueError, match="capturable=True is not supported")
+    with refused if name in NOT_CAPTURABLE else contextlib.nullcontext():
+        assert_replays_equal_steps(LIKE_CUDA, name, storage, capture)
 
 
-@each_rule
-def test_capturable_steps_are_the_usual_ones(rule):
+@pytest.mark.sampled(5)
+@pytest.mark.parametrize("name", [name for name in RULES if name not in NOT_CAPTURABLE])
+def test_capturable_steps_are_the_usual_ones(name):
+    rule = RULES[name]
     actual, expected = (train(rule.build(on(LIKE_CUDA), capturable=flag), 3) for flag in (True, False))
     assert_follows(actual, expected, weights(), 1e-6)
 

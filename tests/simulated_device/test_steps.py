@@ -29,6 +29,7 @@ def events_of_a_step(optimizer):
     return events.copy()
 
 
+@pytest.mark.sampled(11)
 @each_rule
 @each_storage
 def test_results_are_the_cpus_and_the_host_never_waits(rule, dtype, storage):
@@ -45,6 +46,7 @@ def test_results_are_the_cpus_and_the_host_never_waits(rule, dtype, storage):
         assert_equal(actual, expected)
 
 
+@pytest.mark.sampled(7)
 @each_rule
 @pytest.mark.parametrize("device", [LIKE_MPS, LIKE_CUDA], ids=["fp32", "fp64"])
 def test_an_lr_on_the_device_is_followed_without_being_read(rule, device):
@@ -75,13 +77,14 @@ def test_further_small_tensors_add_no_operations(name, storage):
     assert 0 < few == many
 
 
+@pytest.mark.sampled(7)
 @each_rule
 def test_temporaries_are_no_larger_than_a_chunk(rule, monkeypatch):
     monkeypatch.setattr(eager, "_DEVICE_LIMITS", Limits(chunk=1 << 13, packed=1 << 11))
     shapes = [(256, 128), *[(32, 32)] * 12]
     largest = events_of_a_step(rule.build(on(LIKE_MPS, shapes), state_format="8bit"))["largest"]
-    # Muon needs its whole matrices.
-    assert largest == (256 * 128 if rule.cls is ravine.Muon else 1 << 13)
+    # The matrix rules need their whole matrices.
+    assert largest == (256 * 128 if rule.uses_torch_code else 1 << 13)
 
 
 def test_an_operation_that_the_device_lacks_fails_before_any_write(monkeypatch):
@@ -105,6 +108,7 @@ def test_shared_memory_is_told_from_handles_that_lie_close():
         train(ravine.Lion([torch.nn.Parameter(buffer[:600]), torch.nn.Parameter(buffer[400:])]), 1)
 
 
+@pytest.mark.sampled(7)
 @each_rule
 def test_a_run_moves_between_the_device_and_the_cpu_through_its_checkpoint(rule):
     options = {"state_format": "8bit", "backend": "eager"}
@@ -118,7 +122,7 @@ def test_a_run_moves_between_the_device_and_the_cpu_through_its_checkpoint(rule)
         assert not any(torch.is_tensor(value) for value in saved["param_groups"][0].values())
         target.load_state_dict(through_a_file(saved) if source is first else saved)
         train(target, [step])
-    tolerance = 0.1 if rule.cls is ravine.Muon else 1e-2
+    tolerance = 0.1 if rule.uses_torch_code else 1e-2
     assert_follows(params_of(third), train(first, [2, 3]), weights(), tolerance, flips=5e-3)
 
 

@@ -211,7 +211,7 @@ def in_floats_unless_by_rows(state: Mapping[str, Any], layout: Layout) -> StateD
     same keys on any number of ranks, and in every release."""
     result = named.stored(state)
     for name in layout.states:
-        if f"{name}_codes" in result and not layout.of(name).is_coded_by_rows:
+        if f"{name}_codes" in result and not (layout.is_coded_by_rows or name in layout.matrix_states):
             result |= _converted(result, name, layout, Float(layout.precision))
             del result[f"{name}_codes"], result[f"{name}_scales"]
     return result

@@ -122,8 +122,8 @@ class Replayer:
             if probe.param.grad is not None
             and not probe.param.grad.is_sparse
             and not probe.param.is_complex()
-            and not _keeps_matrix_state(optimizer, probe.param)
             and "step" in optimizer.state.get(probe.param, ())
+            and not _keeps_matrix_state(optimizer, probe.param)
         ]
         # Matrices come first: they hold most weights, and only they have quantized state.
         stepping.sort(key=lambda probe: not probe.layer.is_matrix)

@@ -89,7 +89,9 @@ def _name_for(to: str, tool: Tool) -> tuple[str, Recipe]:
     own = spelling(to, tool.names)
     # Each tool's LAMB and Muon is another variant than ravine's, and a name that is lacking another rule.
     if own and own in tool.names.recipes and fold(to) not in ("lamb", "muon"):
-        return own, find_target(own, tool.names)
+        target = find_target(own, tool.names)
+        if family_of(target.rule) != "lion":  # Only ravine's Lion has `caution`.
+            return own, target
     recipe = find_target(to)
     if tool.takes_ravine is None:
         raise ValueError(
