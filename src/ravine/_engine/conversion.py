@@ -58,7 +58,7 @@ def convert(
         return
     tensors, (kernel, arrays, host) = (
         source.arrays("old") | target.arrays("new"),
-        _conversion(source.format, target.format),
+        _conversion(source.format, target.format),  # type: ignore[arg-type]
     )
     operands = [Tensors([tensors[array]], np.zeros(1, np.int64)) for array in arrays]
     leaves = seed() if seed and host.leaves else dict.fromkeys(host.leaves, np.float64(0))

@@ -107,7 +107,7 @@ class Layout:
         self.is_fusable = self._is_fusable(part)
         # States that torch code keeps have shapes of their own, and are whole on every rank.
         self.matrix_states = dict(self._matrix_states(traits, param.dtype))
-        self.states = self.program.states | {
+        self.states: dict[str, Any] = self.program.states | {
             name: each.states[name] for name, each in self.matrix_states.items()
         }
 

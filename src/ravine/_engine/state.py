@@ -135,7 +135,7 @@ def _converted(
             for part, old in zip(target.parts, source.parts, strict=True):
                 part.copy_(old)
         else:
-            convert(source, target, layout, clock and clock.for_an_edit)
+            convert(source, target, layout, clock.for_an_edit if clock else None)
     return {array.name: layout.distributed(part, array) for array, part in target.arrays(name).items()}
 
 

@@ -35,7 +35,8 @@ def attributes(optimizer: Optimizer) -> dict[str, Any]:
 
 def shared_state(optimizer: Optimizer) -> dict[str, Any]:
     """The entries of `state` that belong to no parameter, such as a count of steps."""
-    return {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
+    state: dict[Any, Any] = optimizer.state
+    return {key: value for key, value in state.items() if isinstance(key, str)}
 
 
 def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
@@ -90,7 +91,8 @@ def clone_of(
         (attributes(optimizer), list(map(options_of, optimizer.param_groups))), {id(optimizer): clone}
     )
     vars(clone).update(own, **{name: OrderedDict() for name in vars(optimizer) if _torch.is_hook_table(name)})
-    clone.state = defaultdict(dict, {**state, **copy.deepcopy(shared_state(optimizer))})
+    entries: dict[Any, Any] = copy.deepcopy(shared_state(optimizer))
+    clone.state = defaultdict(dict, entries | dict(state))
     clone.param_groups = [
         options | {"params": list(members)} | ({"param_names": _Names()} if "param_names" in group else {})
         for options, members, group in zip(groups, params, optimizer.param_groups, strict=True)

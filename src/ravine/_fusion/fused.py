@@ -40,7 +40,7 @@ class FusedSteps(_Base):
     _fusion: Fusion
 
     @_torch.disable_dynamo
-    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         fusion, own_step = self._fusion, clones.own_step(self._original)
         self._opt_called = True  # for a scheduler that was made before
         with torch.enable_grad():
@@ -146,7 +146,7 @@ def _class_for(cls: type[Optimizer]) -> type[Optimizer]:
 
 
 def _install(optimizer: Any, options: Mapping[str, Any], roles: Mapping[str, Role]) -> None:
-    cls = optimizer._original if isinstance(optimizer, FusedSteps) else type(optimizer)
+    cls: Any = optimizer._original if isinstance(optimizer, FusedSteps) else type(optimizer)
     optimizer.__class__, optimizer._fusion = _class_for(cls), Fusion(cls, options, roles)
     _torch.rewrap_step(optimizer)
 

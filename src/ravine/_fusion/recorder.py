@@ -44,7 +44,7 @@ class Recorder(_torch.DispatchMode):
     """Tensors of one element that depend on no stand-in, such as step counts, stay real."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         # Real tensors that a stand-in's value has been written to, and what they are from then on.
         self._promoted: dict[int, tuple[Tensor, StandIn]] = {}
 
@@ -134,7 +134,7 @@ class Recorder(_torch.DispatchMode):
         value = _FILLED[name]
         cell = Cell(
             self._value(args[-1]) if value is None else lift(value),
-            like and like.owner,
+            like.owner if like else None,
             like.dims if like else None,
         )
         return StandIn(cell, shape, kwargs.get("dtype") or dtype, kwargs.get("device") or device)
@@ -295,8 +295,8 @@ def _reduced(name: str, x: Expr, total: Callable[[Expr], Expr], count: int, stat
             count - (1 if correction is None else correction)
         )
         return variance if name == "var" else sqrt(variance)
-    order = stated.get("ord", stated.get("p"))
-    if order in (None, 2):
+    order: float | None = stated.get("ord", stated.get("p"))
+    if order is None or order == 2:
         return sqrt(total(x * x))
     if not 0 < order < math.inf:
         raise UnfusableError(f"takes a norm of order {order}")

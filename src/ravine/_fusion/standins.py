@@ -100,7 +100,7 @@ class StandIn(Tensor):
     def viewed(self, shape: Sequence[int]) -> "StandIn":
         return StandIn(self.cell, shape, self.dtype, self.device)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.viewed(self.shape)
 

@@ -53,7 +53,7 @@ def _small(optimizer: Optimizer, param: Tensor, seed: int) -> tuple[Tensor, dict
 
 def _clone(optimizer: Optimizer, cls: type[Optimizer]) -> Any:
     """With two of each kind, to show a count or a sum that goes over the parameters."""
-    members, state = [], {}
+    members, state = [], dict[Tensor, Any]()
     for group in optimizer.param_groups:
         by_kind: dict[tuple[int, bool], dict[Any, Tensor]] = {}
         for param in (each for each in group["params"] if each.requires_grad):
@@ -129,11 +129,11 @@ def tried_roles(optimizer: Optimizer, cls: type[Optimizer]) -> dict[str, Role]:
         _check_close("weight", ours, theirs, tolerance, first)
         for name, value in plain.state[theirs].items():
             _check_close(f"state {name!r}", fused.state[ours].get(name), value, tolerance)
-    for ours, theirs in zip(
+    for own, original in zip(
         [vars(fused), fused.state, *fused.param_groups],
         [clones.attributes(plain), clones.shared_state(plain), *plain.param_groups],
         strict=True,
     ):
-        for name, value in theirs.items():
-            _check_close(repr(name), ours.get(name), value, _TOLERANCE)
+        for name, value in original.items():
+            _check_close(repr(name), own.get(name), value, _TOLERANCE)
     return fusion.found_roles

@@ -39,7 +39,8 @@ def _prodigy(
 
     v = x.average("exp_avg_sq", (d * grad) * (d * grad), beta2, "squares")
     m = x.average("exp_avg", d * grad, beta1) if has_momentum else x.next.d * grad
-    return m / (sqrt(v) + eps * x.next.d)
+    next_d: Expr = x.next.d
+    return m / (sqrt(v) + eps * next_d)
 
 
 def _or_root(beta3: Expr | None, betas: tuple[Expr, Expr]) -> Expr:

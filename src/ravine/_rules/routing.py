@@ -24,11 +24,10 @@ _TABLE = re.compile(r"emb|token|bias")
 
 
 def _output_layers(model: nn.Module) -> Iterator[nn.Module]:
+    modules: list[Any] = list(model.modules())
     declared = [
-        each.get_output_embeddings()
-        for each in model.modules()
-        if hasattr(type(each), "get_output_embeddings")
-    ]  # type: ignore[operator]
+        each.get_output_embeddings() for each in modules if hasattr(type(each), "get_output_embeddings")
+    ]
     named = [each for name, each in model.named_modules() if _HEAD.search(name) and len(_layers(each)) == 1]
     found = [each for each in (*declared, *named) if isinstance(each, nn.Module)]
     yield from found
