@@ -6,6 +6,7 @@ project = "ravine"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme, html_title = "furo", "ravine"
 html_show_copyright = False
+smartquotes = False  # Quoted values must be fit to copy.
 default_role = "literal"
 myst_heading_anchors = 3
 autodoc_typehints = "none"

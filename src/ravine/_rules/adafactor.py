@@ -35,7 +35,7 @@ def _adafactor(
     beta1: Expr | None = option(None, "The decay rate of a momentum, or None for none.", "[0, 1)"),
     scale_parameter: bool = option(True, "Multiplies the lr by the tensor's root mean square."),
     relative_step: bool = option(True, "Uses the rule's own schedule."),
-    warmup_init: bool = option(False, "Starts that schedule with a warm-up."),
+    warmup_init: bool = option(False, "Starts the built-in schedule with a warm-up."),
     caution: bool = option(False, "Drops the elements of the momentum that disagree with the gradient."),
 ) -> Expr:
     size = lr

@@ -36,7 +36,7 @@ def _scale_by_moments(
     ),
     eps: Expr = option(1e-6, "Added to the root of the second moment.", "[0, inf)"),
     bias_correction: bool = option(True, "Corrects both averages for starting at zero."),
-    outer_correction: bool = option(False, "Puts that correction on the lr, outside the trust ratio."),
+    outer_correction: bool = option(False, "Applies the bias correction to the lr, outside the trust ratio."),
     grad_averaging: bool = option(True, "Multiplies the gradient by 1 - beta1 in the momentum."),
     adam_w_mode: bool = option(True, "Adds the weight decay to the update, rather than to the gradient."),
 ) -> Expr:

@@ -77,9 +77,11 @@ def _with_projection(function: Callable[..., Tensor], **more_state: Any) -> Call
         correct_bias: bool = option(True, "Corrects both averages for starting at zero."),
         rank: Expr = option(128, "The projection's rank.", "[1, inf)", kind=int),
         update_proj_gap: Expr = option(200, "The steps between two projections.", "[1, inf)", kind=int),
-        scale: Expr = option(1.0, "Multiplies a matrix's update; in APOLLO, its root does.", "(0, inf)"),
+        scale: Expr = option(1.0, "Multiplies a matrix's update. APOLLO uses its square root.", "(0, inf)"),
         proj_type: str = option(
-            "std", "The side to project; std is the shorter.", ("std", "reverse_std", "left", "right")
+            "std",
+            "Which side of a matrix to project. The default, std, is the shorter one.",
+            ("std", "reverse_std", "left", "right"),
         ),
         target_modules: str | None = option(
             None, "Names or patterns of a module's linear layers, or all-linear.", kind=str
@@ -119,10 +121,12 @@ def _apollos_options(
     update: Expr,
     proj: str = option("random", "How the projection is found.", ("random", "svd")),
     scale_type: str = option(
-        "channel", "Whether each channel gets a factor, or the tensor one.", ("channel", "tensor")
+        "channel",
+        "Whether to scale each channel separately, or the tensor as a whole.",
+        ("channel", "tensor"),
     ),
     scale_front: bool = option(False, "Applies the scale before the limit on the norm's growth."),
-    disable_nl: bool = option(False, "Lifts that limit."),
+    disable_nl: bool = option(False, "Removes the limit on the growth of the update's norm."),
 ) -> Expr:
     return update
 

@@ -41,7 +41,7 @@ def _slow_after_outliers(
     outlier_threshold: Expr = _THRESHOLD,
     timeout: Expr = option(100, "For how many steps an outlier counts.", "[0, inf)", kind=int),
     lr_penalty: Expr = option(0.707, "What each outlier multiplies the lr by.", "[0, 1]"),
-    min_scale: Expr = option(1e-4, "The smallest product of those.", "[0, 1]"),
+    min_scale: Expr = option(1e-4, "The smallest factor to which outliers can reduce the lr.", "[0, 1]"),
     ring: int = rules.switch(lambda group: max(_HISTORY, group["timeout"] + 1)),
 ) -> Expr:
     size, age = norm(average(x.state("exp_avg"), update, betas[1])), _ages(x, ring)

@@ -16,7 +16,7 @@ def _prodigy(
     beta3: Expr | None = option(
         None, "The decay rate of s and N; by default sqrt(beta2).", "[0, 1]", for_all_groups=True
     ),
-    eps: Expr = option(1e-8, "Times d, added to the root of the second moment.", "(0, inf)"),
+    eps: Expr = option(1e-8, "Multiplied by d and added to the root of the second moment.", "(0, inf)"),
     decouple: bool = option(True, "Shrinks the weights, rather than adding the decay to the gradient."),
     use_bias_correction: bool = option(False, "Corrects both averages for starting at zero."),
     safeguard_warmup: bool = option(False, "Leaves the lr out of s, so that a warm-up does not inflate d."),

@@ -43,7 +43,10 @@ def _step(
     d0: Expr = option(1e-6, "The first step size.", "(0, inf)"),
     schedulefree_c: Expr = option(0.0, "Above 0, scales each step's share of the average.", "[0, inf)"),
     eps: Expr | None = option(
-        1e-8, "Times d, added to the root. None uses atan2.", "(0, inf)", may_be_none=True
+        1e-8,
+        "Multiplied by d and added to the divisor. None uses atan2 instead.",
+        "(0, inf)",
+        may_be_none=True,
     ),
     factored: bool = option(True, "Keeps a matrix's second moment by row and column."),
     use_bias_correction: bool = option(False, "Warms up as RAdam does."),

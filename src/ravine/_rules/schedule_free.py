@@ -82,8 +82,10 @@ def _advance(
     total: Callable[..., Expr],
     lr: Expr,
     warmup_steps: Expr = option(0, "The steps over which the lr warms up.", "[0, inf)", kind=int),
-    r: Expr = option(0.0, "A step counts in the average as t**r."),
-    weight_lr_power: Expr = option(2.0, "It also counts as this power of the largest lr so far.", "[0, inf)"),
+    r: Expr = option(0.0, "Weights step t by t**r in the average."),
+    weight_lr_power: Expr = option(
+        2.0, "Also weights each step by this power of the largest lr so far.", "[0, inf)"
+    ),
     k: Expr = running(0),
     train_mode: bool = running(True),
     weight_sum: Expr = running(0.0),

@@ -13,7 +13,7 @@ EPS = option(1e-8, "Added to the root of the second moment.", "[0, inf)")
 def torchs_decay(
     x: Step,
     update: Expr,
-    decoupled_weight_decay: bool = option(False, "Shrinks the weights, rather than adding to the gradient."),
+    decoupled_weight_decay: bool = option(False, "Decays the weights directly, as AdamW does."),
 ) -> Expr:
     return update if decoupled_weight_decay else l2_decay(x, update)
 
