@@ -2,7 +2,7 @@ PYTHON ?= python3
 # Installed first and by itself: left to another package, pip would pick the newest CUDA build.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 # These pin versions that conflict with each other's, so each has an environment of its own.

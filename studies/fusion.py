@@ -7,6 +7,7 @@ uses.
 """
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -15,6 +16,7 @@ import pkgutil
 import re
 import sys
 import time
+import timeit
 import types
 import warnings
 from pathlib import Path
@@ -112,21 +114,26 @@ def outcome(cls):
     }
 
 
+@functools.cache
+def noise():
+    return [torch.empty(shape).normal_() for shape in MODELS["gpt2"]]
+
+
 def speed(cls):
-    """The fused step's share of the original's time, and the bytes of state in both formats."""
-    params = [torch.nn.Parameter(torch.empty(shape).normal_(0, 0.02)) for shape in MODELS["gpt2"]]
-    for param in params:
-        param.grad = torch.empty_like(param).normal_(0, 0.01)
-    optimizer, times = cls(params), []
+    """The fused step's share of the original's time."""
+    params = [torch.nn.Parameter(0.02 * each) for each in noise()]
+    for param, each in zip(params, noise(), strict=True):
+        param.grad = 0.01 * each.roll(1)
+    optimizer = cls(params)
     getattr(optimizer, "train", lambda: None)()
-    for steps in (3, 6):  # The first steps make state and kernels.
-        times.append([])
-        for _ in range(steps):
-            begun = time.perf_counter()
-            optimizer.step()
-            times[-1].append(time.perf_counter() - begun)
-        ravine.fuse(optimizer) if steps == 3 else None
-    return median(times[1][-3:]) / min(times[0][1:])
+
+    def fastest(steps):
+        optimizer.step()  # It makes the state, or the kernels.
+        return min(timeit.repeat(optimizer.step, number=1, repeat=steps))
+
+    original = fastest(2)
+    ravine.fuse(optimizer)
+    return fastest(2) / original
 
 
 def bytes_of_state(cls):
@@ -172,7 +179,7 @@ def main(*words):
         end=" ",
     )
     print(f"The median fused step takes {median(shares):.2f} of the original's time." if shares else "")
-    print("\n| Fused | Speed-up | State, bytes per element | With `8bit` |\n|---|---|---|---|")
+    print("\n| Fused | Speed-up | State, bytes per parameter | With `8bit` |\n|---|---|---|---|")
     for name, each in fused.items():
         gain = f"{1 / each['share']:.1f}" if each["share"] else ""
         print(

@@ -71,8 +71,7 @@ def main(*tasks):
     print_header("Task", "Rule", "Storage", "Validation loss", "Against fp32")
     for task in tasks or TASKS:
         for rule in FINE_TUNING_LR if task == "pretrained" else RULES:
-            storages = list(STORAGES)[: 3 if task == "pretrained" else None]  # studies.memory has bf16.
-            losses = {name: [precision_loss(task, rule, name, seed) for seed in SEEDS] for name in storages}
+            losses = {name: [precision_loss(task, rule, name, seed) for seed in SEEDS] for name in STORAGES}
             for storage, own in losses.items():
                 change = fmean(own) / fmean(losses["fp32"]) - 1
                 print_row(task, rule, storage, mean_and_range(own), f"{change:+.1%}" if change else "")

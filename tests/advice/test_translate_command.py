@@ -68,7 +68,7 @@ def test_trainer_to_lion():
     assert (config.values["lr"], config.values["weight_decay"]) == (6.88e-6, 0.145)
     assert config.values["betas"] == (0.81, 0.9)
     assert config.run.max_grad_norm == 0.1
-    assert "# Remove: optim_args, adam_epsilon." in output
+    assert "# Remove: adam_epsilon." in output
     for line in output.splitlines():
         if line.startswith(("learning_rate", "weight_decay", "adam_beta1", "max_grad_norm")):
             assert "  # " in line

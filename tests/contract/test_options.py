@@ -109,7 +109,7 @@ def outcome(name, options, dtype):
     return flat(train(optimizer, 8))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", RULES)
 def test_every_option_has_an_effect(name):
     for option in sorted(options_of(RULES[name])):

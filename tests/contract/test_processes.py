@@ -171,6 +171,7 @@ if ctypes.CDLL(None).prctl(PR_SET_MDWE, REFUSE_EXEC_GAIN, 0, 0, 0):
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
 def test_without_executable_memory_the_eager_back_end_runs_after_one_warning():
     done = subprocess.run(

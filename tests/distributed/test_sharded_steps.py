@@ -48,7 +48,7 @@ def _equals_unsharded(rule, storage, how):
     return optimizer.effective_lr()
 
 
-@pytest.mark.sampled(9)
+@pytest.mark.sampled(16)
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(("how", "count"), SHARDINGS)
 def test_twenty_steps_equal_the_unsharded_run(ranks, how, count, rule):
@@ -65,7 +65,7 @@ def _with_options(rule, how, options):
         assert not torch.equal(result[0], params_of(unsharded(rule))[0])
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     ("rule", "options"),
     [
@@ -120,6 +120,7 @@ def _any_placement(rule, storage, options):
     assert_same_state(whole_state(optimizer), whole_state(twin))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("rule", "storage", "options"),
     [

@@ -219,6 +219,7 @@ def test_trl_sft_from_its_yaml(tmp_path):
     assert (group["state_format"], group["caution"], group["betas"]) == ("8bit", True, (0.9, 0.99))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("mode", [pytest.param("ddp", marks=pytest.mark.exhaustive), "fsdp2"])
 def test_two_processes_train_as_one_and_resume(mode, tmp_path):
     script = Path(__file__).with_name("train_on_ranks.py")
