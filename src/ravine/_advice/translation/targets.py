@@ -49,15 +49,15 @@ def _lion(source: Source, lr: float, origin: str) -> Proposal:
     settings = {
         "lr": Setting(
             rounded(lr * factor),
-            f"{origin} x {factor:.2g}: a sign has size 1, AdamW's update {source.update_rms:.2g} ({how}), "
-            f"and Lion bears {LION_BOOST:g} times that",
+            f"{origin} x {factor:.2g}: Lion's update has size 1 and AdamW's {source.update_rms:.2g} ({how}), "
+            f"and Lion does best with steps {LION_BOOST:g} times AdamW's",
         ),
         "betas": Setting(
             (round(beta**2, 4), beta),
             f"momentum as short as AdamW's {beta:g}; with Lion's usual 0.99, old gradients steer for long",
         ),
         "caution": Setting(
-            True, "a weight waits while its momentum opposes the gradient; full steps on would overshoot"
+            True, "skips a weight while its momentum opposes the gradient, so that Lion does not overshoot"
         ),
         "max_grad_norm": Setting(
             rounded(clip), f"a tenth of {basis}, so that no large gradient outweighs those after it"
