@@ -4,9 +4,14 @@ After a change to a rule: make generated
 """
 
 import inspect
+import pkgutil
 import re
+import tomllib
 from pathlib import Path
 
+import torch
+
+import ravine
 from ravine import _rules
 from ravine._optimizer.registry import NAMED
 
@@ -53,8 +58,8 @@ def project():
     """Each built-in name gets an entry point for llm-foundry, unless it has one."""
     text, header = PROJECT.read_text(), "[project.entry-points.llmfoundry_optimizers]\n"
     missing = (
-        f'ravine_{name} = "ravine:{rule.__name__}"\n'
-        for name, (rule, _) in NAMED.items()
+        f'ravine_{name} = "ravine:{name if defaults else rule.__name__}"\n'
+        for name, (rule, defaults) in NAMED.items()
         if rule.__module__.startswith("ravine.") and f"ravine_{name} =" not in text
     )
     return text.replace(header, header + "".join(missing))
@@ -62,6 +67,13 @@ def project():
 
 def test_the_generated_files_are_up_to_date():
     assert (STUB.read_text(), PROJECT.read_text()) == (stub(), project())
+
+
+def test_each_entry_point_has_the_defaults_of_its_name():
+    entries = tomllib.loads(PROJECT.read_text())["project"]["entry-points"]["llmfoundry_optimizers"]
+    for name, path in entries.items():
+        params = list(torch.nn.Linear(4, 4).parameters())
+        assert pkgutil.resolve_name(path)(params).defaults == ravine.create(name, params).defaults, name
 
 
 if __name__ == "__main__":
