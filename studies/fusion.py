@@ -1,17 +1,19 @@
 """Fuses every optimizer of torch, timm and pytorch_optimizer that runs with its default options.
 
-    python -m studies.fusion [--speed] [NAME...] > docs/fused-optimizers.md
+    python -m studies.fusion [--speed | --sample] [NAME...] > docs/fused-optimizers.md
 
 Each is checked against its original for 40 steps of a falling lr, on other shapes and gradients than `fuse`
-uses.
+uses. `--speed` times every fused optimizer, and `--sample` every fourth.
 """
 
 import contextlib
 import functools
+import gc
 import importlib
 import importlib.util
 import inspect
 import io
+import itertools
 import pkgutil
 import re
 import sys
@@ -121,6 +123,7 @@ def noise():
 
 def speed(cls):
     """The fused step's share of the original's time."""
+    gc.collect()  # The previous optimizer refers to itself, and holds gigabytes.
     params = [torch.nn.Parameter(0.02 * each) for each in noise()]
     for param, each in zip(params, noise(), strict=True):
         param.grad = 0.01 * each.roll(1)
@@ -150,14 +153,15 @@ def main(*words):
     warnings.simplefilter("ignore")
     torch.set_flush_denormal(True)
     torch.compiler.set_stance("force_eager")  # A few would compile parts of their step for minutes.
-    names, results = [word for word in words if word != "--speed"], {}
+    names, results = [word for word in words if not word.startswith("--")], {}
+    timed = itertools.cycle(["--speed" in words or "--sample" in words] + ["--speed" in words] * 3)
     for name, cls in classes().items():
         if not names or name in names:
             with contextlib.redirect_stdout(io.StringIO()):
                 if (result := outcome(cls)) and "difference" in result:
                     result |= {
                         "bytes": bytes_of_state(cls),
-                        "share": speed(cls) if "--speed" in words else None,
+                        "share": speed(cls) if next(timed) else None,
                     }
             if result:
                 results[name] = result
@@ -165,7 +169,7 @@ def main(*words):
     fused = {name: each for name, each in results.items() if "difference" in each}
     shares = [each["share"] for each in fused.values() if each["share"]]
     print(
-        "# Fused optimizers\n\n`python -m studies.fusion --speed` writes this page. "
+        f"# Fused optimizers\n\n`python -m studies.fusion {' '.join(words)}` writes this page. "
         "[Fusing](fuse.md#how-well-it-works) explains it.\n"
     )
     print(f"Of {len(results)} optimizers, {len(fused)} are fused.", end=" ")
@@ -178,7 +182,11 @@ def main(*words):
         f"{max(seconds):.1f} s at most.",
         end=" ",
     )
-    print(f"The median fused step takes {median(shares):.2f} of the original's time." if shares else "")
+    print(
+        f"Of the {len(shares)} timed, the median takes {median(shares):.2f} of the original's time."
+        if shares
+        else ""
+    )
     print("\n| Fused | Speed-up | State, bytes per parameter | With `8bit` |\n|---|---|---|---|")
     for name, each in fused.items():
         gain = f"{1 / each['share']:.1f}" if each["share"] else ""

@@ -249,3 +249,12 @@ def test_no_optimizer_of_three_packages_differs_and_most_are_fused():
     differences = [each["difference"] for each in results if "difference" in each]
     assert max(differences) < 1e-2
     assert len(differences) >= 2 / 3 * len(results)
+
+
+def test_state_in_a_dtype_of_the_optimizers_choice_can_be_fused_mid_run():
+    build = timm_optim("adafactor_bv").AdafactorBigVision
+    plain, late = ready(build), ready(build)
+    train(late, 2)
+    train(ravine.fuse(late), range(2, 5))
+    train(plain, 5)
+    follows(late, plain, 1e-2)

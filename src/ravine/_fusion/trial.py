@@ -46,7 +46,8 @@ def _small(optimizer: Optimizer, param: Tensor, seed: int) -> tuple[Tensor, dict
             whole: Any = value
             whole = (whole.full_tensor() if sharding.is_sharded(whole) else whole).detach()
             part = whole[tuple(slice(sizes.get(size, size)) for size in whole.shape)]
-            value = part.to("cpu", torch.float32 if part.is_floating_point() else part.dtype)
+            # Another dtype than the parameter's is the optimizer's own choice, and its code may rely on it.
+            value = part.to("cpu", torch.float32 if part.dtype is param.dtype else part.dtype)
         state[name] = copied(value)
     return weight, state
 
