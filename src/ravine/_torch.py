@@ -41,6 +41,15 @@ _MODES = torch._C._TorchDispatchModeKey
 _TRACING_MODES = list(_MODES.__members__.values())
 
 
+def has_plain_class(tensor: Tensor) -> bool:
+    """Whether its class leaves torch's functions as they are, as Parameter and most of its subclasses do."""
+    cls = type(tensor)
+    is_plain = (
+        cls.__torch_function__ is no_torch_function and cls.__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
+    return cls is Tensor or is_plain
+
+
 def is_traced() -> bool:
     """Whether torch's operations are now only pretended or recorded, which a kernel would not notice."""
     return bool(torch._C._len_torch_dispatch_stack()) and any(

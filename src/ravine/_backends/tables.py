@@ -23,6 +23,8 @@ class Field(enum.IntEnum):
     COLUMNS = 1
     FIRST_POSITION = 2
     ROW_STRIDE = 3
+    CHANNELS = 4
+    TAPS = 5
 
 
 class Tables:
@@ -32,7 +34,7 @@ class Tables:
         self.tiles = tiles
         self.first_tiles: list[int] = np.searchsorted(tiles[:, Tile.TENSOR], range(len(grids) + 1)).tolist()
         self.tensors = np.zeros((len(grids), len(Field) + len(kernel.operands)), np.int64)
-        self.tensors[:, : len(Field)] = [(1, grid.columns, grid.first, grid.row_stride) for grid in grids]
+        self.tensors[:, : len(Field)] = [(1, *grid[2:]) for grid in grids]
         self.scalars = np.zeros((len(grids), max(len(kernel.scalars), 1)), np.int32)  # as bit patterns
         self.scalar_columns = [
             self.scalars.view(np.float32 if kind == "float" else np.uint32)[:, index]

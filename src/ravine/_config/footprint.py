@@ -16,7 +16,7 @@ from ravine._config.recipes import FUSED
 from ravine._config.tools import names_of
 from ravine._engine.layout import Layout, torch_dtype
 from ravine._engine.program import Stage
-from ravine._expressions.expr import Space, Stored
+from ravine._expressions.expr import Space, Stored, is_4_bit
 from ravine._optimizer.base import RuleOptimizer
 
 # Large matrices hold nearly all the weights of a model whose memory matters.
@@ -54,7 +54,7 @@ def on_a_matrix(name: str, dtype: torch.dtype, **options: Any) -> tuple[RuleOpti
 def bytes_per_element(arrays: Iterable[Stored]) -> float:
     """Rows, columns and other statistics count as nothing."""
     full = (array for array in arrays if array.space is Space.ELEMENTS)
-    return sum((0.5 if each.dtype == "uint4" else torch_dtype(each).itemsize) / each.span for each in full)
+    return sum((0.5 if is_4_bit(each.dtype) else torch_dtype(each).itemsize) / each.span for each in full)
 
 
 def accessed(stage: Stage, *operations: str) -> list[Stored]:
@@ -69,7 +69,7 @@ def footprint(name: str, dtype: torch.dtype, dialect: str | None = None, **optio
     optimizer, layout = on_a_matrix(name, dtype, dialect=dialect, **options)
     group = optimizer.param_groups[0]
     bits = {
-        array.name.removesuffix("_codes"): 4 if array.dtype == "uint4" else 8 * torch_dtype(array).itemsize
+        array.name.removesuffix("_codes"): 4 if is_4_bit(array.dtype) else 8 * torch_dtype(array).itemsize
         for part in layout.parts
         for array in part.program.arrays
         if array.space is Space.ELEMENTS and array.span == 1

@@ -16,6 +16,7 @@ from ravine._engine.matrices import matrices_of
 from ravine._engine.state import StateDict
 from ravine._engine.trace import Transform
 from ravine._formats.floats import Float
+from ravine._formats.noise import shape_key
 
 # On a CPU, larger batches would only fall out of the cache.
 _ELEMENTS_ON_A_CPU = 1 << 19
@@ -70,15 +71,11 @@ class MatrixState:
 
     def __setitem__(self, name: str, value: Tensor) -> None:
         layout = self._items[0].member.layout.of(name)
-        slot = list(self._items[0].member.layout.matrix_states).index(name)
         for item, own in zip(self._items, value.reshape(len(self._items), *layout.shape), strict=True):
             if (held := self._held(item, name)).parts[0].dtype == own.dtype:
                 held.parts[0].copy_(own)
             else:
-                seed = {
-                    ("parameter_key",): np.float64(item.member.number * 4093 + slot),
-                    ("clock",): self._now,
-                }
+                seed = {("parameter_key",): np.float64(shape_key(layout.shape)), ("clock",): self._now}
                 convert(Encoded(Float(layout.precision), (own.contiguous(),)), held, layout, seed.copy)
 
 

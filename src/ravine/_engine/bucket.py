@@ -5,7 +5,6 @@ in its place. No gradient or state is held between steps, since its owner may wa
 """
 
 import itertools
-import math
 from collections.abc import Sequence
 from itertools import repeat
 from operator import is_not, itemgetter
@@ -30,7 +29,7 @@ from ravine._expressions.expr import Space, Stored
 from ravine._expressions.functions import AXES
 from ravine._expressions.kernel import Grid
 from ravine._fingerprints.choice import reader
-from ravine._formats import noise
+from ravine._formats.noise import shape_key
 
 _NO_GRID = Grid(0, 0, 0)
 _UNCHECKED = np.int64(-1)  # in place of a digest
@@ -39,7 +38,7 @@ _UNCHECKED = np.int64(-1)  # in place of a digest
 class Member(NamedTuple):
     param: Tensor
     place: int  # in the optimizer's list of parameters
-    number: int  # for its rounding noise; the same, unless ZeRO has dealt the parameters out
+    number: int  # the same, unless ZeRO has dealt the parameters out
     group: int
     layout: Layout
 
@@ -68,7 +67,7 @@ class Bucket:
         self.counts: Counts = DeviceCounts(len(members), self.upload) if capturable else HostCounts()
         self.everyone = Active.of(range(len(members)))
         self.pick = picker([member.place for member in members])
-        self.parameter_keys = noise.parameter_keys([member.number for member in members])
+        self.parameter_keys = np.array([shape_key(member.layout.shape) for member in members], np.uint32)
         self.shapes_digest = hash(tuple(member.layout.shape for member in members))
         self.group_of = np.array([member.group for member in members])
         starts = np.searchsorted(self.group_of, np.arange(members[-1].group + 2)).tolist()
@@ -91,7 +90,7 @@ class Bucket:
         self._pointers: list[Integers | None] = [None] * len(self._orders)
 
     def slab(self, array: Stored) -> Slab:
-        sizes = [math.prod(m.layout.array_shape(array, m.layout.local_shape)) for m in self.members]
+        sizes = [member.layout.grid(array.space).size for member in self.members]
         return Slab(sizes, torch_dtype(array), self.device)
 
     def compile(self) -> None:

@@ -50,7 +50,7 @@ def usable(weight: Tensor, grad: Tensor, layout: Layout, number: int) -> tuple[T
     if layout.is_staged:
         weight = plain_copy(weight, name, to_write_back=True)
     if layout.is_fusable:
-        is_usable = is_plain(grad) and layout.ordered(as_real(grad)).is_contiguous()
+        is_usable = is_plain(grad) and layout.lies_like_the_weight(as_real(grad))
     else:
         is_usable = holds_its_values(grad)
     return grad if is_usable else plain_copy(grad, f"The gradient of p{name[1:]}", like=weight), weight

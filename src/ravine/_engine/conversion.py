@@ -16,10 +16,11 @@ from ravine._engine.host import HostProgram, Leaves
 from ravine._engine.layout import Layout, torch_dtype
 from ravine._engine.linear import Output, linearise
 from ravine._expressions.expr import Space, Stored
+from ravine._expressions.functions import to_bits
 from ravine._expressions.kernel import Kernel
 from ravine._formats.floats import Float
 from ravine._formats.noise import noise
-from ravine._formats.roles import Format, Role, state_format
+from ravine._formats.roles import Format, Role, codes_for, root_of
 
 
 class Encoded(NamedTuple):
@@ -27,25 +28,40 @@ class Encoded(NamedTuple):
 
     format: Format
     parts: tuple[Tensor, ...]
+    squares: "Encoded | None" = None  # the second moment, for a format that is relative to it
 
     def arrays(self, name: str) -> dict[Stored, Tensor]:
-        return dict(zip(self.format.arrays(name), self.parts, strict=True))
+        own = dict(zip(self.format.arrays(name), self.parts, strict=True))
+        return own | (self.squares.arrays(f"{name} squares") if self.squares else {})
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        return self.format, *(self.squares.formats if self.squares else ())
+
+    def to(self, device: torch.device) -> "Encoded":
+        parts = tuple(part.to(device) for part in self.parts)
+        return Encoded(self.format, parts, self.squares and self.squares.to(device))
 
 
 def format_of(codes: Any, role: Role, layout: Layout) -> Format | None:
     """The format in which these are the codes of a parameter of this layout, if there is one."""
-    bits = "8bit" if getattr(codes, "shape", None) == layout.shape else "4bit"
-    found = state_format(role, bits, "float32", layout.possible_block)
-    first, *scales = found.arrays("")
-    is_alike = scales and isinstance(codes, Tensor) and codes.dtype == torch_dtype(first)
-    return found if is_alike and codes.shape == layout.array_shape(first, layout.shape) else None
+    for each in codes_for(role, layout.possible_block) if layout.possible_block else ():
+        wanted = torch_dtype(array := each.arrays("")[0]), layout.array_shape(array, layout.shape)
+        if isinstance(codes, Tensor) and (codes.dtype, codes.shape) == wanted:
+            return each
+    return None
 
 
 @functools.cache
-def _conversion(source: Format, target: Format) -> tuple[Kernel, tuple[Stored, ...], HostProgram]:
-    encoded = target.encode(source.decode("old"), noise(0))
-    writes = [Output("store", *pair) for pair in zip(target.arrays("new"), encoded, strict=True)]
-    is_wide = any(array.dtype == "float64" for array in (*source.arrays("old"), *target.arrays("new")))
+def _conversion(
+    source: tuple[Format, ...], target: tuple[Format, ...], block: int
+) -> tuple[Kernel, tuple[Stored, ...], HostProgram]:
+    value = source[0].decode("old")
+    value = value * root_of(source[1].decode("old squares")) if source[1:] else value
+    value = value / root_of(target[1].decode("new squares")) if target[1:] else value
+    encoded = target[0].encode(value, noise(to_bits(value), block))
+    writes = [Output("store", *pair) for pair in zip(target[0].arrays("new"), encoded, strict=True)]
+    is_wide = any(each.arrays("")[0].dtype == "float64" for each in source + target)
     kernel, arrays, scalars = linearise(writes, Space.ELEMENTS, "float64" if is_wide else "float32", {})
     return kernel, arrays, HostProgram(scalars)
 
@@ -56,13 +72,11 @@ def convert(
     """Without a seed the rounding noise is always the same, so that loading gives one result."""
     if (device := target.parts[0].device).type == "meta":
         return
-    tensors, (kernel, arrays, host) = (
-        source.arrays("old") | target.arrays("new"),
-        _conversion(source.format, target.format),  # type: ignore[arg-type]
-    )
+    tensors, block = source.arrays("old") | target.arrays("new"), target.format.arrays("")[-1].span
+    kernel, arrays, host = _conversion(source.formats, target.formats, block if block > 1 else 0)
     operands = [Tensors([tensors[array]], np.zeros(1, np.int64)) for array in arrays]
     leaves = seed() if seed and host.leaves else dict.fromkeys(host.leaves, np.float64(0))
-    launch = EAGER.bind(kernel, [layout.grid(Space.ELEMENTS)], device)
+    launch = EAGER.bind(kernel, [layout.element_grid()], device)
     launch(operands, host(leaves, Uploads(device)), Active.of([0]))
 
 
@@ -72,10 +86,15 @@ class Quantized(NamedTuple):
     value: Encoded
     layout: Layout
     clock: Clock
+    relatives: tuple[Encoded, ...] = ()  # the states whose codes are relative to this one
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
         return self.value.parts
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [part for each in (self.value, *self.relatives) for part in each.arrays("").values()]
 
     def empty(self, device: torch.device | str) -> Tensor:
         return torch.empty(
@@ -88,9 +107,12 @@ class Quantized(NamedTuple):
         return floats
 
     def write(self, value: Tensor) -> None:
-        convert(
-            Encoded(Float(self.layout.precision), (value,)), self.value, self.layout, self.clock.for_an_edit
-        )
+        """The relatives keep their values."""
+        others = [self._replace(value=each).read() for each in self.relatives]
+        for floats, target in zip((value, *others), (self.value, *self.relatives), strict=True):
+            convert(
+                Encoded(Float(self.layout.precision), (floats,)), target, self.layout, self.clock.for_an_edit
+            )
 
     def to(self, device: torch.device) -> Self:
-        return self._replace(value=self.value._replace(parts=tuple(part.to(device) for part in self.parts)))
+        return self._replace(value=self.value.to(device), relatives=())

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ravine._backends.devices import Uploads
 from ravine._backends.interface import Active, Scalar
@@ -52,13 +53,24 @@ def checked(step: Any) -> Count:
     return count
 
 
+_last_clocks = WeakIdKeyDictionary()  # by parameter
+
+
 class Clock:
-    """Counts the optimizer's steps for the rounding noise. A parameter's own count starts again when its
-    state is reset, and noise that repeats would bias the rounding."""
+    """Counts steps for the rounding noise, which would be biased if it repeated. So unlike a state's `step`,
+    this count outlasts a reset, and a new optimizer goes on from that of its parameters' last one."""
 
     def __init__(self, steps: int = 0) -> None:
         self.steps: int | Tensor = steps  # a tensor where a CUDA graph must move it on
         self._edits = 0
+
+    def start(self, params: Iterable[Tensor], steps: int = 0) -> None:
+        """`steps` is what the state shows, if there is any."""
+        earlier = {_last_clocks.get(param) for param in params} - {None}
+        self.steps = steps or max((int(clock.steps) for clock in earlier), default=0)
+
+    def claim(self, params: Iterable[Tensor]) -> None:
+        _last_clocks.update(dict.fromkeys(params, self))
 
     def now(self) -> Scalar:
         """With the step that is being taken."""

@@ -2,30 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from operator import itemgetter
-from typing import Any, Protocol, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ravine import _torch
+from ravine._engine.conversion import Quantized
 from ravine._torch import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 _View = Callable[[Any], Any]
-
-
-class Codes(Protocol):
-    @property
-    def parts(self) -> tuple[Tensor, ...]:
-        """The codes and the scales."""
-
-    def empty(self, device: torch.device | str) -> Tensor: ...
-
-    def read(self) -> Tensor: ...
-
-    def write(self, value: Tensor) -> None: ...
-
-    def to(self, device: torch.device) -> Self: ...
 
 
 def _viewed(tensor: Tensor, views: tuple[_View, ...]) -> Tensor:
@@ -37,12 +24,12 @@ def _viewed(tensor: Tensor, views: tuple[_View, ...]) -> Tensor:
 class Dequantized(Tensor):
     """Each operation decodes the state, and one that writes to it or to a view of it encodes it again."""
 
-    source: Codes
+    source: Quantized
     views: tuple[_View, ...]
     codes: Tensor | None  # unless it is a view of some of them
     __torch_function__ = _torch.no_torch_function
 
-    def __new__(cls, source: Codes, views: tuple[_View, ...] = ()) -> "Dequantized":
+    def __new__(cls, source: Quantized, views: tuple[_View, ...] = ()) -> "Dequantized":
         like, device = _viewed(source.empty("meta"), views), source.parts[0].device
         with torch.inference_mode(False):
             self: Dequantized = Tensor._make_wrapper_subclass(

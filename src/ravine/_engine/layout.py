@@ -13,7 +13,7 @@ from ravine._engine.matrices import matrices_of
 from ravine._engine.plain import as_real, holds_its_values, is_plain
 from ravine._engine.program import Program, program_for
 from ravine._engine.trace import Options, Trace, Traits, Variant
-from ravine._expressions.expr import Expr, Space, Stored
+from ravine._expressions.expr import Expr, Space, Stored, is_4_bit, tensor_dtype
 from ravine._expressions.kernel import Grid
 from ravine._formats.roles import (
     BLOCKS,
@@ -26,8 +26,8 @@ from ravine._formats.roles import (
 
 Rule = Callable[[Trace, Options], Expr]
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# Stacks of smaller matrices, such as a convolution's, are faster as whole-tensor operations.
-_SMALLEST_FUSED_MATRIX = 256
+# Rows this short would leave a vector mostly empty, so kernels unroll them, or the whole matrix.
+_MOST_UNROLLED_COLUMNS, _MOST_UNROLLED_ELEMENTS = 8, 16
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -35,13 +35,27 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def torch_dtype(array: Stored) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, "uint8" if array.dtype == "uint4" else array.dtype)
+    dtype: torch.dtype = getattr(torch, tensor_dtype(array.dtype))
     return dtype
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
     strides = tensor.stride()
     return tuple(sorted(range(tensor.ndim), key=lambda dim: -strides[dim]))
+
+
+def _transposition(tensor: Tensor) -> tuple[int, int] | None:
+    """`Grid.channels` and `Grid.taps`, if the tensor is dense and no more permuted than `channels_last`."""
+    if tensor.is_contiguous():
+        return 1, 1
+    tensor = tensor.squeeze()
+    dims, order = list(range(tensor.ndim)), list(memory_order(tensor))
+    if not tensor.permute(order).is_contiguous() or tensor.numel() > 1 << 30:  # for 32-bit division
+        return None
+    start = next(dim for dim in dims if order[dim] != dim)
+    if order != dims[:start] + dims[(end := order[start]) :] + dims[start:end]:
+        return None
+    return math.prod(tensor.shape[start:end]), math.prod(tensor.shape[end:])
 
 
 @functools.cache
@@ -70,8 +84,11 @@ class Layout:
         variant = Variant(rule, traits, *self._dtypes, ndim=min(max(param.ndim, 1), 3), block=0)
         self.program: Program = program_for(variant)
         options, size = dict(traits), math.prod(self.shape)
-        self.sharding = sharding.Sharding(param) if sharding.is_sharded(param) else None
-        self.possible_block, self.block = block_size(self.shape, self.program.is_factored), 0
+        is_flattened = self.program.is_flattened and param.ndim > 2
+        self._axes = sharding.MATRIX_AXES if is_flattened else sharding.STACK_AXES
+        self.sharding = sharding.Sharding(param, self._axes) if sharding.is_sharded(param) else None
+        self.possible_block = block_size(self.shape, self.program.is_factored and not is_flattened)
+        self.block = 0
         self.is_coded_by_rows = bool(self.possible_block) and size >= SMALLEST_CODED_BY_ROWS
         # Blocks may run through the whole tensor where nothing needs its rows apart.
         self.is_flat = param.ndim > 1 and not (
@@ -104,7 +121,13 @@ class Layout:
         )
         if is_free and not part.is_contiguous() and part.permute(memory_order(part)).is_contiguous():
             self.order = memory_order(part)
-        self.is_fusable = self._is_fusable(part)
+        # Otherwise kernels go through it in the order of its indices, in which its state lies.
+        self._weight_order = memory_order(part)
+        self._transposition = (1, 1) if self.order else _transposition(part)
+        self.why_unfused = self._why_unfused(part)
+        self.is_fusable = not self.why_unfused
+        if self.is_fusable and options.get("backend") != "eager" and (unrolled := self._unrolled()):
+            self.program = program_for(variant._replace(unrolled=unrolled))
         # States that torch code keeps have shapes of their own, and are whole on every rank.
         self.matrix_states = dict(self._matrix_states(traits, param.dtype))
         self.states: dict[str, Any] = self.program.states | {
@@ -113,7 +136,8 @@ class Layout:
 
     def _matrix_states(self, traits: Traits, dtype: torch.dtype) -> Iterator[tuple[str, "Layout"]]:
         formats = (
-            ("state_format", dict(traits)["state_format"]),
+            # Torch code divides these states by each other, where 4 bits could throw a weight far off.
+            ("state_format", dict(traits)["state_format"].replace("4bit", "8bit")),
             ("weight_rounding", "nearest"),
             ("max_grad_norm", None),
         )
@@ -155,6 +179,7 @@ class Layout:
             self.shape,
             self.device,
             self.order,
+            self._transposition,
             self.is_flat,
             self.is_fusable,
             self.is_staged,
@@ -198,8 +223,7 @@ class Layout:
         every = list(range(len(self.shape)))
         if array.space is Space.ELEMENTS:
             return every[: len(self.array_shape(array, self.shape))]
-        kept = {Space.ROWS: every[:-1], Space.COLUMNS: every[:-2] + every[-1:], Space.MATRICES: every[:-2]}
-        return kept.get(array.space, [])
+        return [dim for axis, dims in self._axes.items() if axis in array.space for dim in every[dims]]
 
     def array_shape(self, array: Stored, shape: Sequence[int]) -> tuple[int, ...]:
         """For the parameter's global shape, or its local one."""
@@ -207,7 +231,7 @@ class Layout:
             return (self.program.history_length,)
         if array.space is not Space.ELEMENTS:
             return tuple(shape[dim] for dim in self.dims(array))
-        span = 2 if array.dtype == "uint4" else array.span
+        span = 2 if is_4_bit(array.dtype) else array.span
         return self._packed(shape, span) if span > 1 else tuple(shape)
 
     def distributed(self, part: Tensor, array: Stored) -> Tensor:
@@ -226,10 +250,29 @@ class Layout:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in sizes)
 
     def global_size(self, axis: Space) -> int:
-        return math.prod(self.shape[_AXES[axis]])
+        return math.prod(self.shape[self._axes[axis]])
+
+    def _matrices(self) -> list[int]:
+        """This rank's matrices, rows and columns."""
+        return [math.prod(self.local_shape[dims]) for dims in self._axes.values()]
+
+    def _unrolled(self) -> tuple[int, ...]:
+        """See `Variant.unrolled`. Each shape gets kernels of its own, which a small matrix is not worth."""
+        program, (_, rows, columns) = self.program, self._matrices()
+        if not program.is_factored or program.has_transforms or self.device.type not in ("cpu", "cuda"):
+            return ()
+        if self.sharding and set(self.sharding.split.axes) - {Space.BATCH_AXIS}:
+            return ()
+        if not rows * columns or (len(self.shape) < 4 and math.prod(self.shape) < SMALLEST_CODED_TENSOR):
+            return ()
+        if rows * columns <= _MOST_UNROLLED_ELEMENTS and not self.block:
+            return rows, columns
+        return (columns,) if columns <= _MOST_UNROLLED_COLUMNS else ()
 
     def grid(self, space: Space) -> Grid:
-        matrices, rows, columns = (math.prod(self.local_shape[dims]) for dims in _AXES.values())
+        """That of the program's kernels over this space."""
+        unrolled = self.program.unrolled
+        matrices, rows, columns = [1] * len(unrolled) + self._matrices()[: 3 - len(unrolled)]
         if space is not Space.ELEMENTS:
             small = {
                 Space.ROWS: (matrices, rows),
@@ -239,6 +282,13 @@ class Layout:
                 Space.TENSOR: (1, 1),
             }
             return Grid(1, *small[space])
+        grid, (channels, taps) = self.element_grid(), self._transposition or (1, 1)
+        if unrolled:
+            grid = Grid(matrices, rows, columns, grid.first // math.prod(unrolled), columns)
+        return grid._replace(channels=channels, taps=taps)
+
+    def element_grid(self) -> Grid:
+        """With a position for each element."""
         first, cut, pieces = 0, 0, 1
         if self.sharding and self.sharding.cuts and math.prod(self.local_shape):
             starts = (runs[0].start for runs in self.sharding.runs)
@@ -246,7 +296,8 @@ class Layout:
             cut = self.sharding.cut_dims[-1]
             pieces = self.sharding.pieces(cut) if self.sharding.is_one_grid else 1
         if self.program.is_factored:  # A stack that is cut across its rows draws other noise than the whole.
-            return Grid(matrices, rows, columns, first, self.shape[-1])
+            matrices, rows, columns = self._matrices()
+            return Grid(matrices, rows, columns, first, self.global_size(Space.COLUMN_AXIS))
         runs, length = math.prod(self.local_shape[:cut]) * pieces, math.prod(self.local_shape[cut:]) // pieces
         return Grid(1, runs, length, first, math.prod(self.shape[cut:]) // pieces)
 
@@ -254,18 +305,14 @@ class Layout:
         """A tensor of the parameter's shape, viewed in the order in which kernels go through it."""
         return tensor.permute(self.order) if self.order else tensor
 
-    def _is_fusable(self, weight: Tensor) -> bool:
-        """Whether a kernel can reach this rank's part through a bare pointer."""
-        if self.program.is_factored:
-            grid = self.grid(Space.ELEMENTS)
-            if grid.matrices > 1 and grid.rows * grid.columns < _SMALLEST_FUSED_MATRIX:
-                return False
-        is_narrow = "float64" not in self._dtypes
-        return (self.is_staged or is_plain(weight)) and is_narrow and self.ordered(weight).is_contiguous()
+    def lies_like_the_weight(self, tensor: Tensor) -> bool:
+        is_permuted = self.order or self._transposition != (1, 1)
+        return (tensor.permute(self._weight_order) if is_permuted else tensor).is_contiguous()
 
-
-_AXES = {
-    Space.BATCH_AXIS: slice(None, -2),
-    Space.ROW_AXIS: slice(-2, -1),
-    Space.COLUMN_AXIS: slice(-1, None),
-}
+    def _why_unfused(self, weight: Tensor) -> str:
+        """Empty if a kernel can reach this rank's part through a bare pointer."""
+        if "float64" in self._dtypes:
+            return "It or its gradient is fp64."
+        if not (self.is_staged or is_plain(weight)):
+            return f"Its class {type(weight).__name__} changes what torch's functions do."
+        return "" if self._transposition else f"It has the strides {weight.stride()}. Make it contiguous."

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ravine._engine.trace import GRAD
+from ravine._engine.trace import GRAD, WEIGHT
 from ravine._expressions.elementary import EXPANSIONS
 from ravine._expressions.expr import Expr, Space, Stored, load, where
 from ravine._expressions.kernel import Access, Instruction, Kernel, Operand
@@ -29,7 +29,7 @@ def _is_for_the_host(node: Expr) -> bool:
     """Integers wrap in a kernel as they do not on the host, so of those it gets only the leaves."""
     pending, seen = [node], set[Expr]()
     while pending and node.space is Space.HOST and node.op != "host":
-        if (each := pending.pop()).kind == "int":
+        if (each := pending.pop()).kind in ("int", "short"):
             return False
         pending += set(each.args) - seen
         seen.update(each.args)
@@ -57,7 +57,10 @@ def linearise(
             node = load(given[node])
         if node.op == "load":
             return Instruction("load", node.kind, (), arrays.setdefault(node.value, len(arrays)))
-        return Instruction(node.op, node.kind, tuple(map(emit, node.args)))
+        if node.op == "plane":
+            return instruction(node.args[0])._replace(plane=node.value)
+        value = node.value if node.op == "block_start" else None
+        return Instruction(node.op, node.kind, tuple(map(emit, node.args)), value)
 
     def emit(node: Expr) -> int:
         if node not in numbers:
@@ -68,13 +71,15 @@ def linearise(
                 numbers[node] = instructions.setdefault(step, len(instructions))
         return numbers[node]
 
-    values = [emit(output.value) for output in outputs]
+    values = [tuple(map(emit, value.args if value.op == "planes" else [value])) for *_, value in outputs]
     writes = [
-        Instruction(output.op, output.value.kind, (value,), arrays.setdefault(output.target, len(arrays)))
+        Instruction(output.op, output.value.kind, value, arrays.setdefault(output.target, len(arrays)))
         for output, value in zip(outputs, values, strict=True)
     ]
-    operands = tuple(Operand(array.dtype, _access(array.space, space), array.span) for array in arrays)
-    gradient = next((index for array, index in arrays.items() if array.name == GRAD), None)
+    operands = tuple(Operand(a.dtype, _access(a.space, space), a.span, a.planes) for a in arrays)
+    by_name = {array.name: index for array, index in arrays.items()}
     kinds = tuple(node.kind for node in scalars)
-    kernel = Kernel(operands, kinds, (*instructions, *writes), precision, gradient)
+    kernel = Kernel(
+        operands, kinds, (*instructions, *writes), precision, by_name.get(GRAD), by_name.get(WEIGHT)
+    )
     return kernel, tuple(arrays), tuple(scalars)

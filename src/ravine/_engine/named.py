@@ -14,8 +14,9 @@ from ravine._engine.conversion import Encoded, Quantized, format_of
 from ravine._engine.counts import Clock
 from ravine._engine.dequantized import Dequantized
 from ravine._engine.layout import Layout
+from ravine._engine.trace import second_moment
 from ravine._expressions.expr import Stored
-from ravine._formats.roles import Format, Role
+from ravine._formats.roles import Format, Role, is_relative
 
 # Codes that have been given a name. Others in their place are newer than what the name holds.
 _named = WeakIdKeyDictionary()
@@ -38,15 +39,31 @@ def _format(codes: Any, name: str, layout: Layout) -> Format | None:
 
 
 def add_names(state: dict[str, Any], whole: Layout, clock: Clock) -> None:
+    values, relatives = {}, {}
     for name in _quantized(stored(state)):
-        layout = whole.of(name)
-        if stored_as := _format(state[f"{name}_codes"], name, layout):
-            codes, scales = (sharding.local(state[array.name]) for array in stored_as.arrays(name))
-            old = sharding.local(state[name]) if name in state else None
-            if not (isinstance(old, Dequantized) and old.codes is codes and old.source.parts[1] is scales):
-                named = Dequantized(Quantized(Encoded(stored_as, (codes, scales)), layout, clock))
-                state[name] = layout.distributed(named, Stored(name, layout.precision))
-                _named[codes] = True
+        if stored_as := _format(state[f"{name}_codes"], name, whole.of(name)):
+            parts = tuple(sharding.local(state[array.name]) for array in stored_as.arrays(name))
+            values[name] = Encoded(stored_as, parts)
+    squares = second_moment(whole.program.states)
+    for name in [name for name, value in values.items() if is_relative(value.format)]:
+        if (value := values.pop(name)) and squares in values:
+            relatives[name] = value._replace(squares=values[squares])
+    for name, value in (values | relatives).items():
+        layout, old = whole.of(name), sharding.local(state[name]) if name in state else None
+        source = Quantized(value, layout, clock, tuple(relatives.values()) if name == squares else ())
+        known = old.source.tensors if isinstance(old, Dequantized) and not old.views else []
+        if list(map(id, known)) != list(map(id, source.tensors)):
+            state[name] = layout.distributed(Dequantized(source), Stored(name, layout.precision))
+            _named[value.parts[0]] = True
+
+
+def _is_replaced(state: Mapping[str, Any], name: str) -> bool:
+    """Whether the entry under the name, or its absence, is newer than the codes."""
+    codes, entry = sharding.local(state[f"{name}_codes"]), sharding.local(state.get(name))
+    is_named = isinstance(codes, Tensor) and codes in _named
+    if isinstance(entry, Dequantized) and entry.codes is not None:
+        return is_named and entry.codes is not codes
+    return is_named or isinstance(entry, Tensor)
 
 
 def stored(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,18 +71,16 @@ def stored(state: Mapping[str, Any]) -> dict[str, Any]:
 
     Its codes are other objects on the same memory, so that their name does not seem to have been deleted.
     """
-    result = dict(state)
-    for name in _quantized(state):
-        codes, entry = sharding.local(state[f"{name}_codes"]), sharding.local(result.pop(name, None))
-        is_named = isinstance(codes, Tensor) and codes in _named
-        if isinstance(entry, Dequantized) and entry.codes is not None:
-            is_replaced = is_named and entry.codes is not codes
-        else:
-            is_replaced = is_named or isinstance(entry, Tensor)
-        if is_replaced:
+    result, names = dict(state), _quantized(state)
+    replaced = {name: sharding.local(state[f"{name}_codes"]) for name in names if _is_replaced(state, name)}
+    for name in names:
+        entry = sharding.local(result.pop(name, None))
+        squares = entry.source.value.squares if isinstance(entry, Dequantized) else None
+        # Codes that are relative to a second moment mean nothing without it.
+        if name in replaced or (squares and any(squares.parts[0] is each for each in replaced.values())):
             del result[f"{name}_codes"], result[f"{name}_scales"]
             if entry is not None:
                 result[name] = state[name].clone() if isinstance(entry, Dequantized) else state[name]
-        elif is_named:
-            result[f"{name}_codes"] = state[f"{name}_codes"].detach()
+        elif isinstance(codes := state[f"{name}_codes"], Tensor) and sharding.local(codes) in _named:
+            result[f"{name}_codes"] = codes.detach()
     return result

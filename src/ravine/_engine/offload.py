@@ -19,8 +19,9 @@ def copied_to_device(bucket: Bucket, stage: Stage, operands: list[Array], active
     """Puts copies in the place of the offloaded operands, and afterwards writes back those that
     were stored."""
     layout, written = bucket.members[0].layout, []
-    for index, array in enumerate(stage.arrays):
-        if array in bucket.program.arrays and layout.device_of(array) != bucket.device:
+    kept = {array.name: array for array in bucket.program.arrays}
+    for index, array in enumerate(kept.get(each.name) for each in stage.arrays):
+        if array and layout.device_of(array) != bucket.device:
             on_host = operands[index].select(active.indices)
             copies = [each.to(bucket.device, non_blocking=layout.is_pinned(array)) for each in on_host]
             pointers = np.zeros(len(bucket.members), np.int64)

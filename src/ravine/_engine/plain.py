@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ravine._torch import dispatch_keys, without_dispatch_modes
+from ravine._torch import dispatch_keys, has_plain_class, without_dispatch_modes
 
 
 @functools.cache
@@ -20,7 +20,7 @@ def holds_its_values(tensor: Tensor) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and holds_its_values(tensor)
+    return has_plain_class(tensor) and holds_its_values(tensor)
 
 
 def as_real(tensor: Tensor) -> Tensor:

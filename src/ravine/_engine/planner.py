@@ -97,6 +97,7 @@ class Planner:
             if self._zero:
                 self._zero.check(self._rule, traits)
         members = list(self._members(batch, grads))
+        self._clock.claim(member.param for member in members)
         shared = [
             m.param
             for m in members

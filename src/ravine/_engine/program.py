@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 from ravine._engine.host import HostProgram
 from ravine._engine.linear import Output, linearise
-from ravine._engine.trace import WEIGHT, State, Trace, Transform, Variant, trace
+from ravine._engine.trace import WEIGHT, State, Transform, Variant, trace
+from ravine._engine.unrolling import Unrolling
 from ravine._expressions.expr import Expr, Space, Stored
 from ravine._expressions.kernel import Kernel
 from ravine._formats.roles import precision
@@ -46,10 +47,9 @@ class Program:
     reports: dict[str, Stored]
     history_length: int
     depends_on_order: bool
-
-    @functools.cached_property
-    def is_factored(self) -> bool:
-        return any(array.space in (Space.ROWS, Space.COLUMNS) for array in self.arrays + self.scratch)
+    is_factored: bool  # It has values for each row or column,
+    is_flattened: bool  # and takes all dimensions after the first as columns.
+    unrolled: tuple[int, ...]
 
     @functools.cached_property
     def quantized(self) -> list[str]:
@@ -107,30 +107,28 @@ def _after(level: Level) -> Level:
 
 
 class _Schedule:
-    def __init__(self, step: Trace, dtype: str) -> None:
-        self._step, self._dtype = step, dtype
+    def __init__(self, stores: dict[str, dict[Stored, Expr]], reports: dict[str, Expr], dtype: str) -> None:
+        self._stores, self._reports, self._dtype = stores, reports, dtype
         self.outputs: dict[tuple[Level, Space], list[Output]] = defaultdict(list)
         self.carried: dict[Expr, tuple[Stored, Level]] = {}
         # New state that was stored without rounding, so that later passes can load it.
         self._read_back: dict[Expr, tuple[Stored, Level]] = {}
 
-        stores = {
-            name: [Output("store", *pair) for pair in pairs.items()] for name, pairs in step.stores.items()
-        }
-        values = [output for outputs in stores.values() for output in outputs]
+        writes = {name: [Output("store", *pair) for pair in pairs.items()] for name, pairs in stores.items()}
+        values = [output for outputs in writes.values() for output in outputs]
         ready = max((self._ready([out.value], out.target.space) for out in values), default=_START)
         update = _earliest(Space.ELEMENTS, ready)
-        for report in step.reports.values():  # What no stage waits for rides along with the update.
+        for report in reports.values():  # What no stage waits for rides along with the update.
             self._carry(report, not_before=update)
         levels = {name: self._store_level(name, update) for name in stores}
-        for name, outputs in stores.items():
+        for name, outputs in writes.items():
             self.outputs[levels[name], outputs[0].target.space] += outputs
 
     def _ready(self, roots: Iterable[Expr], space: Space) -> Level:
         levels = [_START]
         for node in _walk(roots, space):
             if node.op == "host" and node.value[0] == "next":
-                levels += map(self._carry, self._step.reports.values())
+                levels += map(self._carry, self._reports.values())
             elif node.space is not Space.HOST and not _is_computed_in(node, space):
                 levels.append(self._carry(node))
         return max(levels)
@@ -150,7 +148,7 @@ class _Schedule:
 
     def _store_level(self, name: str, update: Level) -> Level:
         """State is written by the first pass after which none needs its old value, which saves reads."""
-        own = self._step.stores[name]
+        own = self._stores[name]
         first, value = next(iter(own.items()))
         if first.space is not Space.ELEMENTS:
             return _after(update)
@@ -160,7 +158,7 @@ class _Schedule:
             return any(n.op == "load" and n.value in own for n in _walk(roots, Space.ELEMENTS, given))
 
         passes = {level: [out.value for out in outs] for (level, _), outs in self.outputs.items()}
-        stores = [v for other, pairs in self._step.stores.items() if other != name for v in pairs.values()]
+        stores = [v for other, pairs in self._stores.items() if other != name for v in pairs.values()]
         ready = self._ready(own.values(), Space.ELEMENTS)
         for level in sorted(passes) if name != WEIGHT else ():
             later = stores + [root for after, roots in passes.items() if after > level for root in roots]
@@ -204,13 +202,23 @@ def program_for(variant: Variant) -> Program:
     step = trace(variant)
     if variant.ndim != 2 and variant.ndim not in step.told_from_matrices:  # so as to share their launches
         return program_for(variant._replace(ndim=2))
-    schedule = _Schedule(step, precision(variant.weight_dtype))
+    stores, reports = step.stores(), step.reports
+    if variant.unrolled:
+        unrolling = Unrolling(variant.unrolled)
+        stores = {name: unrolling.stores(own) for name, own in stores.items()}
+        reports = {name: unrolling.plane(report) for name, report in reports.items()}
+    schedule = _Schedule(stores, reports, precision(variant.weight_dtype))
+    scratch = tuple(target for target, _ in schedule.carried.values())
+    has_rows = any(array.space in (Space.ROWS, Space.COLUMNS) for array in step.arrays + scratch)
     return Program(
         stages=tuple(schedule.stages()),
         states=step.states,
         arrays=step.arrays,
-        scratch=tuple(target for target, _ in schedule.carried.values()),
-        reports={name: schedule.carried[report][0] for name, report in step.reports.items()},
+        scratch=scratch,
+        reports={name: schedule.carried[report][0] for name, report in reports.items()},
         history_length=step.history_length,
         depends_on_order=step.depends_on_order,
+        is_factored=has_rows or bool(variant.unrolled),
+        is_flattened=step.is_flattened,
+        unrolled=variant.unrolled,
     )

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +10,13 @@ from torch import Tensor
 
 from ravine import _torch
 from ravine._expressions.expr import Space
+from ravine._expressions.functions import AXES
 
 # `to_local()` and `placements` give the same, but these are read for every tensor on every step.
 part_of, _placements = _torch.local_part, _torch.placements
+# The dimensions that make up each axis, with a tensor seen as a stack of matrices or as a single one.
+STACK_AXES = dict(zip(AXES, (slice(-2), slice(-2, -1), slice(-1, None)), strict=True))
+MATRIX_AXES = dict(zip(AXES, (slice(0), slice(1), slice(1, None)), strict=True))
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -103,7 +107,7 @@ class Split(NamedTuple):
 
 
 class Sharding:
-    def __init__(self, param: Any) -> None:
+    def __init__(self, param: Any, dims_by_axis: Mapping[Space, slice] = STACK_AXES) -> None:
         self._mesh, self._placements, self._shape = param.device_mesh, param.placements, tuple(param.shape)
         cuts = cuts_of(param)
         self.cuts = list(cuts.values())
@@ -119,8 +123,8 @@ class Sharding:
                 f"A DTensor of shape {self._shape} has a local part of shape {tuple(part_of(param).shape)}, "
                 f"where its placements give {self.shapes[-1]}. Make it with distribute_tensor."
             )
-        last = {param.ndim - 2: Space.ROW_AXIS, param.ndim - 1: Space.COLUMN_AXIS}
-        axes = tuple(last.get(cut.dim, Space.BATCH_AXIS) for cut in self.cuts)
+        axis_of = {dim: axis for axis, dims in dims_by_axis.items() for dim in range(param.ndim)[dims]}
+        axes = tuple(axis_of[cut.dim] for cut in self.cuts)
         self.split = Split(tuple(map(self._mesh.get_group, cuts)), axes, self._mesh.device_type)
 
     def slices(self, dim: int) -> int:

@@ -15,6 +15,7 @@ from ravine._engine.counts import Clock, checked
 from ravine._engine.layout import Layout, dtype_name, torch_dtype
 from ravine._engine.memory import zeros
 from ravine._engine.plain import as_real, holds_its_values, is_plain
+from ravine._engine.trace import second_moment
 from ravine._expressions.expr import Space, Stored
 from ravine._fingerprints.portable import is_freed
 from ravine._formats import roles
@@ -118,25 +119,37 @@ def _saved_format(state: Mapping[str, Any], name: str, layout: Layout) -> roles.
 
 def held(state: Mapping[str, Any], name: str, layout: Layout) -> Encoded | None:
     """One of the rule's states, in whatever format `state` holds it."""
-    if saved := _saved_format(state, name, layout := layout.of(name)):
-        return Encoded(saved, tuple(_own_part(state.get(a.name), a, layout) for a in saved.arrays(name)))
-    return None
+    if not (saved := _saved_format(state, name, layout := layout.of(name))):
+        return None
+    parts = tuple(_own_part(state.get(array.name), array, layout) for array in saved.arrays(name))
+    squares = _squares(state, layout) if roles.is_relative(saved) else None
+    return Encoded(saved, parts, squares) if squares or not roles.is_relative(saved) else None
+
+
+def _squares(state: Mapping[str, Any], layout: Layout) -> Encoded | None:
+    return held(state, name, layout) if (name := second_moment(layout.states)) else None
 
 
 def _converted(
-    state: Mapping[str, Any], name: str, layout: Layout, wanted: roles.Format, clock: Clock | None = None
+    state: Mapping[str, Any],
+    name: str,
+    layout: Layout,
+    wanted: roles.Format,
+    clock: Clock | None = None,
+    new_squares: Encoded | None = None,
 ) -> StateDict:
     """One value in the wanted format, as new tensors; zero if the state lacks it."""
     layout = layout.of(name)
-    target = Encoded(wanted, tuple(_allocate(array, layout) for array in wanted.arrays(name)))
+    target = Encoded(wanted, tuple(_allocate(array, layout) for array in wanted.arrays(name)), new_squares)
     if source := held(state, name, layout):
         is_exact = isinstance(wanted, Float) and len(source.parts) == 1 and wanted.dtype != "bfloat16"
-        if source.format == wanted or is_exact:
+        if source.formats == target.formats or is_exact:
             for part, old in zip(target.parts, source.parts, strict=True):
                 part.copy_(old)
         else:
             convert(source, target, layout, clock.for_an_edit if clock else None)
-    return {array.name: layout.distributed(part, array) for array, part in target.arrays(name).items()}
+    arrays = zip(wanted.arrays(name), target.parts, strict=True)
+    return {array.name: layout.distributed(part, array) for array, part in arrays}
 
 
 def others(state: Mapping[str, Any], layout: Layout) -> StateDict:
@@ -145,10 +158,13 @@ def others(state: Mapping[str, Any], layout: Layout) -> StateDict:
     return {key: value for key, value in state.items() if key not in (*own, "step", "weight_residual")}
 
 
-def rebuilt(state: Mapping[str, Any], layout: Layout, clock: Clock | None = None) -> StateDict:
+def rebuilt(
+    state: Mapping[str, Any], layout: Layout, clock: Clock | None = None, keeps_codes: bool = False
+) -> StateDict:
     """The rule's state in the layout's formats and on its device. What is missing starts at zero.
 
     With a clock it is an optimizer's own state, whose tensors stay where they fit. Otherwise all is copied.
+    `keeps_codes` leaves quantized state in the code that it has, and so with exactly its values.
     """
     state, program = named.stored(state), layout.program
     is_new = layout.states and missing(state, layout) == list(layout.states)
@@ -160,12 +176,18 @@ def rebuilt(state: Mapping[str, Any], layout: Layout, clock: Clock | None = None
         if clock and _fits(state.get(a.name), a, each)
     }
     with torch.inference_mode(False), torch.no_grad():
-        for name, (_, wanted, _) in layout.states.items():
-            keys = [array.name for array in wanted.arrays(name)]
-            if fitting.issuperset(keys):
+        squares = second_moment(program.states)
+        for name in sorted(layout.states, key=lambda name: name != squares):  # which others may refer to
+            if len((wanted := layout.states[name].format).arrays(name)) > 1 and keeps_codes:
+                wanted = (
+                    format_of(state.get(f"{name}_codes"), layout.states[name].role, layout.of(name)) or wanted
+                )
+            keys, is_relative = [array.name for array in wanted.arrays(name)], roles.is_relative(wanted)
+            if fitting.issuperset([*keys, f"{squares}_codes"] if is_relative else keys):
                 result |= {key: state[key] for key in keys}
             else:
-                result |= _converted(state, name, layout, wanted, clock)
+                new_squares = _squares(result, layout) if is_relative else None
+                result |= _converted(state, name, layout, wanted, clock, new_squares)
         for array in program.arrays:
             if array.name not in result:  # the weight's residual
                 part = _allocate(array, layout)
@@ -209,9 +231,9 @@ def copy_weights(state: StateDict, layout: Layout, weight: Tensor, names: Any = 
 def in_floats_unless_by_rows(state: Mapping[str, Any], layout: Layout) -> StateDict:
     """Decodes what a shard, and format 1, would not have quantized. A distributed checkpoint then has the
     same keys on any number of ranks, and in every release."""
-    result = named.stored(state)
+    result = dict(state := named.stored(state))
     for name in layout.states:
         if f"{name}_codes" in result and not (layout.is_coded_by_rows or name in layout.matrix_states):
-            result |= _converted(result, name, layout, Float(layout.precision))
+            result |= _converted(state, name, layout, Float(layout.precision))
             del result[f"{name}_codes"], result[f"{name}_scales"]
     return result

@@ -1,22 +1,23 @@
 """What a rule sees: one parameter's step as expressions, with storage formats out of sight."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ravine._expressions.expr import Expr, Space, Stored, host, load, position, where
-from ravine._expressions.functions import at_least, sqrt, total
+from ravine._expressions.functions import as_high_half, at_least, from_bits, high_half, sqrt, to_bits, total
 from ravine._formats import roles
 from ravine._formats.floats import Float, round_to_nearest
 from ravine._formats.noise import noise
-from ravine._formats.roles import Format, Role
+from ravine._formats.roles import Format, Role, Use
 
 WEIGHT, GRAD = "weight", "grad"
 # A square that overflows stops one weight in fp32 Adam, but would spoil all that share its scale or mean.
 # There, a larger gradient counts as zero. This leaves room for a sum of such squares.
-_LARGEST_GRADIENT = 2.0**55
+_OVERFLOWING_EXPONENT = 55
+_DIVISIONS = ("div", "atan2", "pow")  # The exponent may be negative.
 
 
 class Transform(NamedTuple):
@@ -82,6 +83,7 @@ class Variant(NamedTuple):
     grad_dtype: str
     ndim: int  # 1 for vectors and scalars, and at most 3
     block: int
+    unrolled: tuple[int, ...] = ()  # the columns, or the rows and columns, of matrices too small to loop over
 
 
 class State(NamedTuple):
@@ -90,31 +92,59 @@ class State(NamedTuple):
     is_signed: bool
 
 
+def second_moment(states: Mapping[str, State]) -> str | None:
+    """The state that relative codes refer to."""
+    return next((name for name, each in states.items() if each.role in (Role.SQUARES, Role.PEAK)), None)
+
+
+def _nodes(root: Expr, is_elementwise: bool = False) -> Iterator[Expr]:
+    seen, pending = set[Expr](), [root]
+    while pending:
+        if (node := pending.pop()) not in seen and (node.space is Space.ELEMENTS or not is_elementwise):
+            seen.add(node)
+            yield node
+            pending += node.args
+
+
+def _without_overflow(grad: Expr, has_16_bits: bool) -> Expr:
+    """Inf and NaN still show in their own weight."""
+    if not has_16_bits:
+        return where(abs(grad) < 2.0**_OVERFLOWING_EXPONENT, grad, grad * 0)
+    half = high_half(grad.args[0])
+    is_kept = (half & 0x7FFF) + 0x80 < (128 + _OVERFLOWING_EXPONENT) << 7  # Inf and NaN wrap around.
+    return from_bits(as_high_half(where(is_kept, half, 0)))
+
+
 class Trace:
     """A rule reads these values and its state, stores new state, and returns the new weight.
 
     It may take sums anywhere; the engine splits it into stages there.
     """
 
-    def __init__(self, variant: Variant, skips_overflow: bool = False) -> None:
-        self._variant = variant
+    def __init__(self, variant: Variant, draft: "Trace | None" = None) -> None:
+        """How state is stored depends on what the rule does with it, which a draft has found out."""
+        self._variant, self._draft = variant, draft
         self._options = options = Options(variant.traits)
         self._weight_format = roles.weight_format(variant.weight_dtype, options.weight_rounding)
         self.states: dict[str, State] = {}
-        self.stores: dict[str, dict[Stored, Expr]] = {}
+        self.values: dict[str, Expr] = {}  # the new state and weight, unrounded
         self.reports: dict[str, Expr] = {}
         self.history_length = 0
-        self.depends_on_order = self._keeps_matrix_state = False
+        self.depends_on_order = self.is_flattened = self._keeps_matrix_state = False
         self.told_from_matrices: set[int] = set()  # the values of `ndim` for which the rule may differ
 
         self.count = host("step")  # this parameter's steps, this one included
         self.weight = self._weight_format.decode(WEIGHT)
-        self.grad = load(Stored(GRAD, variant.grad_dtype))
+        stored = Stored(GRAD, variant.grad_dtype)
+        has_16_bits = bool(variant.block) and stored.dtype == "bfloat16" and options.max_grad_norm is None
+        bits = as_high_half(load(stored, "short")) if has_16_bits else to_bits(load(stored))
+        self.grad = from_bits(bits) if has_16_bits else load(stored)
+        self._noise = noise(bits, variant.block)
         if options.max_grad_norm is not None:
             squares = Expr("sum", (self.grad * self.grad,), space=Space.TENSOR, value="of all tensors")
             self.grad = self.grad * (1 / at_least(sqrt(squares) / options.max_grad_norm, 1))
-        if skips_overflow:  # Inf and NaN still show in their own weight.
-            self.grad = where(abs(self.grad) < _LARGEST_GRADIENT, self.grad, self.grad * 0)
+        if draft and draft.shares_squares and stored.dtype != "float16":
+            self.grad = _without_overflow(self.grad, has_16_bits)
 
     @property
     def is_matrix(self) -> bool:
@@ -129,10 +159,39 @@ class Trace:
 
     def state(self, name: str, role: Role) -> Expr:
         """State with an entry for each weight. It starts at zero, or for Role.WEIGHTS as a copy."""
-        variant = self._variant
-        stored_as = roles.state_format(role, self._options.state_format, variant.weight_dtype, variant.block)
+        variant, use = self._variant, self._draft.use_of(name) if self._draft else Use.PLAIN
+        stored_as = roles.state_format(
+            role, self._options.state_format, variant.weight_dtype, variant.block, use
+        )
         self.states[name] = State(role, stored_as, role not in roles.NEVER_NEGATIVE)
+        if roles.is_relative(stored_as):
+            return stored_as.decode(name) * roles.root_of(self._second_moment({}))
         return stored_as.decode(name)
+
+    def _second_moment(self, new: Mapping[str, Expr]) -> Expr:
+        assert self._draft
+        name = second_moment(self._draft.states) or ""
+        return new[name] if name in new else self._draft.states[name].format.decode(name)
+
+    def _read_by(self, value: Expr, is_elementwise: bool = False) -> set[str]:
+        arrays = {node.value for node in _nodes(value, is_elementwise) if node.op == "load"}
+        return {name for name, state in self.states.items() if state.format.arrays(name)[0] in arrays}
+
+    def use_of(self, name: str) -> Use:
+        weight = self.values.get(WEIGHT, self.weight)
+        if self.states[name].role not in (Role.AVERAGE, Role.SLOW_AVERAGE):
+            return Use.PLAIN
+        if any(node.op == "call" and name in self._read_by(node, True) for node in _nodes(weight)):
+            return Use.IN_MATRIX
+        under = (node.args[node.op != "pow"] for node in _nodes(weight, True) if node.op in _DIVISIONS)
+        divisors = {each for node in under for each in self._read_by(node, True)}
+        # What has gone into a state has already brought it to one scale.
+        divisors -= {name, *self._read_by(self.values.get(name, self.weight))}
+        if not divisors or name not in self._read_by(weight, True):
+            return Use.PLAIN
+        squares = second_moment(self.states) or ""
+        is_quantized = squares in divisors and not isinstance(self.states[squares].format, Float)
+        return Use.OVER_ROOT if is_quantized else Use.DIVIDED
 
     def statistic(self, name: str, space: Space, is_signed: bool = True) -> Expr:
         """State that is smaller than the weight, and so always at full precision. It starts at zero."""
@@ -142,11 +201,20 @@ class Trace:
 
     def store(self, name: str, value: Expr) -> Expr:
         """Returns the value unrounded: rounding touches only what is kept for the next step."""
-        stored_as = self._weight_format if name == WEIGHT else self.states[name].format
-        slot = 0 if name == WEIGHT else 1 + list(self.states).index(name)
-        encoded = stored_as.encode(value, noise(slot))
-        self.stores[name] = dict(zip(stored_as.arrays(name), encoded, strict=True))
+        self.values[name] = value
         return value
+
+    def stores(self) -> dict[str, dict[Stored, Expr]]:
+        """For each of `values`, what its arrays are to hold."""
+        stores = {}
+        for name, value in self.values.items():
+            stored_as = self._weight_format if name == WEIGHT else self.states[name].format
+            if roles.is_relative(stored_as):
+                # Over the unrounded root: rounding the second moment then leaves the next update alone.
+                value = value / roles.root_of(self._second_moment(self.values))
+            encoded = stored_as.encode(value, self._noise)
+            stores[name] = dict(zip(stored_as.arrays(name), encoded, strict=True))
+        return stores
 
     def report(self, name: str, term: Expr) -> None:
         """Sums a term over every weight of the optimizer, for the rule's `_advance`."""
@@ -185,11 +253,11 @@ class Trace:
         return (*kept, *self._weight_format.arrays(WEIGHT)[1:])
 
 
-def trace(variant: Variant, skips_overflow: bool = False) -> Trace:
-    step = Trace(variant, skips_overflow)
-    weight = variant.rule(step, Options(variant.traits))
-    if step.shares_squares and not skips_overflow:
-        return trace(variant, skips_overflow=True)
-    if weight is not step.weight:
-        step.store(WEIGHT, weight)
-    return step
+def trace(variant: Variant) -> Trace:
+    def run(step: Trace) -> Trace:
+        if (weight := variant.rule(step, Options(variant.traits))) is not step.weight:
+            step.store(WEIGHT, weight)
+        return step
+
+    draft = run(Trace(variant))
+    return run(Trace(variant, draft)) if variant.block or draft.shares_squares else draft

@@ -85,7 +85,7 @@ class Zero:
         return [{k: v for k, v in group.items() if k not in given or v is not given[k]} for group in groups]
 
     def numbers(self, params: Sequence[Tensor]) -> list[int]:
-        """Places in the whole model's list, so that rounding noise does not depend on who holds what."""
+        """Places in the whole model's list, so that random projections do not depend on who holds what."""
         return [self.owner._param_to_index[param] for param in params]
 
     def check(self, rule: Rule, traits: Traits) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-Kind = Literal["float", "int", "bool"]
+Kind = Literal["float", "int", "short", "bool"]
+_INTEGER_BITS = {"int": 32, "short": 16}
 _OF_FLOATS = ("div", "pow", "sqrt", "exp", "log", "tanh", "atan2", "sign")
 
 
@@ -36,9 +37,19 @@ class Stored(NamedTuple):
     """A named array that every parameter has. One entry serves `span` neighbouring values."""
 
     name: str
-    dtype: str  # a torch dtype's name, or "uint4": two to a byte, the first in the low half
+    dtype: str  # a torch dtype's name, or "int4" or "uint4": two to a byte, the first in the low half
     space: Space = Space.ELEMENTS
     span: int = 1
+    planes: int = 1  # neighbouring entries that belong to one position, as a 3 x 3 filter's nine do
+
+
+def is_4_bit(dtype: str) -> bool:
+    return dtype.endswith("int4")
+
+
+def tensor_dtype(dtype: str) -> str:
+    """That of the tensor which holds such entries."""
+    return dtype.replace("int4", "int8")
 
 
 _FUNCTIONS = {
@@ -145,8 +156,10 @@ def lift(value: Value, kind: Kind = "float") -> Expr:
             f"A rule computes with numbers and the values of x, not with a {type(value).__name__}. Declare a "
             "setting with rules.option, and index one that is a tuple."
         )
-    number = (int(value) + 2**31) % 2**32 - 2**31 if kind == "int" else float(value)
-    return Expr("const", kind=kind, value=number)
+    if kind in _INTEGER_BITS:
+        half = 1 << _INTEGER_BITS[kind] - 1
+        return Expr("const", kind=kind, value=(int(value) + half) % (2 * half) - half)
+    return Expr("const", kind=kind, value=float(value))
 
 
 def _node(op: str, args: tuple[Expr, ...], kind: Kind) -> Expr:
@@ -202,8 +215,10 @@ def host(*key: Any, kind: Kind = "float") -> Expr:
     return Expr("host", kind=kind, value=key)
 
 
-def load(stored: Stored) -> Expr:
-    return Expr("load", kind="int" if "int" in stored.dtype else "float", space=stored.space, value=stored)
+def load(stored: Stored, kind: Kind | None = None) -> Expr:
+    """As a "short", bf16 gives its bits."""
+    kind = kind or ("int" if "int" in stored.dtype else "float")
+    return Expr("load", kind=kind, space=stored.space, value=stored)
 
 
 def position(space: Space = Space.ELEMENTS) -> Expr:

@@ -89,7 +89,7 @@ def at_least(x: Value, floor: Value) -> Expr:
         >>> Mine = rules.optimizer("Mine", lambda x, update: rules.at_least(update, -1))
     """
     x = lift(x)
-    return apply("max", x, floor) if x.kind == "int" else where(x < floor, floor, x)
+    return apply("max", x, floor) if x.kind in ("int", "short") else where(x < floor, floor, x)
 
 
 def at_most(x: Value, ceiling: Value) -> Expr:
@@ -103,7 +103,7 @@ def at_most(x: Value, ceiling: Value) -> Expr:
         >>> Mine = rules.optimizer("Mine", lambda x, update: rules.at_most(update, 1))
     """
     x = lift(x)
-    return apply("min", x, ceiling) if x.kind == "int" else where(x > ceiling, ceiling, x)
+    return apply("min", x, ceiling) if x.kind in ("int", "short") else where(x > ceiling, ceiling, x)
 
 
 def average(old: Value, new: Value, beta: Value) -> Expr:
@@ -138,6 +138,28 @@ def to_float(x: Expr) -> Expr:
     return apply("to_float", x, kind="float")
 
 
+def high_half(x: Expr) -> Expr:
+    """An integer's upper 16 bits. A processor works on twice as many such shorts at once.
+
+    Their lanes may lie in another order, so a comparison of elements chooses only between values of its width.
+    """
+    return x.args[0] if x.op == "as_high_half" else apply("high_half", x, kind="short")
+
+
+def as_high_half(x: Expr) -> Expr:
+    """The integer with this short as its upper half, and zeros below."""
+    return apply("as_high_half", x, kind="int")
+
+
+def block_start(block: int) -> Expr:
+    """The position of the first element of each block."""
+    return Expr("block_start", kind="int", space=Space.ELEMENTS, value=block)
+
+
+def index_in_block() -> Expr:
+    return Expr("index_in_block", kind="short", space=Space.ELEMENTS)
+
+
 def block_max(x: Expr) -> Expr:
     """The largest integer in each block of quantized state."""
     return apply("block_max", x)
@@ -163,4 +185,4 @@ def total(x: Expr, keep: Space = Space.TENSOR) -> Expr:
 
 
 def mean(x: Expr, keep: Space = Space.TENSOR) -> Expr:
-    return total(x, keep) / at_least(size(x.space & ~keep), 1)
+    return total(x, keep) * (1 / at_least(size(x.space & ~keep), 1))

@@ -5,11 +5,10 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ravine._torch import dispatch_keys, has_storage
+from ravine._torch import dispatch_keys, has_plain_class, has_storage
 
 # Two rows, with a column for each tensor: a 64-bit digest of its class, dtype, device, shape, strides and
 # flags, and the address of its first element. The digest is 0 for anything that kernels must not touch
@@ -25,7 +24,7 @@ _FACTS = (type, attrgetter("dtype", "device", "shape"), Tensor.stride, dispatch_
 
 def is_freed(tensor: Tensor) -> bool:
     """Offloading code resizes a storage to nothing; reading the tensor then crashes the process."""
-    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and has_storage(tensor)
+    is_dense = has_plain_class(tensor) and has_storage(tensor)
     if not (is_dense and tensor.numel()) or tensor._is_zerotensor():
         return False
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -1,160 +1,191 @@
 """Block codes: 8 or 4 bits a value and one bf16 scale a block, rounded stochastically.
 
 Zeroed arrays decode to zero, and zero stays zero. A block that holds Inf or NaN gets a scale that
-is not finite, so none of its values comes back finite.
+is not finite, so none of its values comes back finite. Encoding decoded values gives them back.
+
+Once the noise is added, only a float's upper 16 bits matter, so most of the work is done on shorts.
 """
 
 from dataclasses import dataclass
 
-from ravine._expressions.expr import Expr, Stored, load, where
+from ravine._expressions.expr import Expr, Stored, lift, load, where
 from ravine._expressions.functions import (
+    as_high_half,
     at_least,
     at_most,
     block_count,
     block_max,
     from_bits,
+    high_half,
     to_bits,
     to_float,
-    to_int,
 )
-from ravine._formats.floats import INFINITY, MAGNITUDE, SIGN
+from ravine._formats.floats import INFINITY, MAGNITUDE, round_stochastically
+from ravine._formats.noise import Noise
 
-_OCTAVE = 1 << 23
+_OCTAVE, _SHORT_OCTAVE = 1 << 23, 1 << 7
+_ONE = 127 * _OCTAVE
+_LARGEST_FLOAT = (2 - 2.0**-23) * 2.0**127
+_POWER_OF_4 = 0x7F000000
 
 
 def _arrays(name: str, dtype: str, block: int) -> tuple[Stored, ...]:
     return Stored(f"{name}_codes", dtype), Stored(f"{name}_scales", "bfloat16", span=block)
 
 
+def _largest(x: Expr) -> Expr:
+    """The bits of each block's largest magnitude. NaN counts as Inf."""
+    return at_most(block_max(to_bits(x) & MAGNITUDE), INFINITY)
+
+
+def _scale(bits: Expr) -> Expr:
+    """NaN in place of Inf: an infinite divisor would freeze the block's weights without a sign."""
+    return from_bits(where(bits < INFINITY, bits, 0x7FC00000))
+
+
+def _one_to_two(noise: Noise) -> Expr:
+    return from_bits((noise.element >> 9) | _ONE)
+
+
 @dataclass(frozen=True)
 class Logarithmic:
-    """A tiny float (sign, exponent, mantissa) whose top exponent stands for the block's scale.
+    """An 8-bit float with 3 bits of mantissa, whose top exponent stands for the block's scale.
 
     The scale is a power of two, so the representable values stay put while it changes, and rounding
     has no bias. Exponent 0 holds only zero: subnormal arithmetic is slow on many processors.
     """
 
-    bits: int
-    mantissa: int
     signed: bool
     block: int
 
     @property
-    def _shift(self) -> int:
-        return 23 - self.mantissa
-
-    @property
     def _top_exponent(self) -> int:
-        return (1 << self.bits - self.signed - self.mantissa) - 1
+        return 15 if self.signed else 31
 
     def arrays(self, name: str) -> tuple[Stored, ...]:
-        return _arrays(name, "int8" if self.signed else f"uint{self.bits}", self.block)
+        return _arrays(name, "int8" if self.signed else "uint8", self.block)
 
     def decode(self, name: str) -> Expr:
-        code, scale = map(load, self.arrays(name))
-        fields = code << self._shift
-        if self.signed:
-            fields = fields & (SIGN | (self._top_exponent + 1) * _OCTAVE - 1)
-        return from_bits(fields) * 2.0 ** (127 - self._top_exponent) * scale
+        codes, scales = self.arrays(name)
+        fields = load(codes, "short") << 4
+        fields = fields & 0x87F0 if self.signed else fields
+        return from_bits(as_high_half(fields)) * 2.0 ** (127 - self._top_exponent) * load(scales)
 
-    def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
-        size = abs(x)
-        largest = at_least(at_most(block_max(to_bits(size)), INFINITY), (self._top_exponent + 1) * _OCTAVE)
-        scale = (largest + ((1 << self._shift) - 1)) & INFINITY  # that of the largest, rounded up
-        # Moves the scale to an fp32 exponent whose low bits are the top exponent's. The code is then
-        # a field of the bit pattern, and nothing has to be subtracted.
-        base = 128 * _OCTAVE
-        moved = to_bits(size * from_bits(base + (127 + self._top_exponent) * _OCTAVE - scale))
-        lowest = base + _OCTAVE
+    def encode(self, x: Expr, noise: Noise) -> tuple[Expr, ...]:
+        # Noise would carry a NaN's bits into the sign. It takes the largest float to Inf.
+        capped = where(x < _LARGEST_FLOAT, x, _LARGEST_FLOAT)
+        rounded = high_half(to_bits(capped) + (noise.element >> 12))
+        size, span = rounded & 0x7FF0, self._top_exponent * _SHORT_OCTAVE
+        scale = at_least(block_max(size) & 0x7F80, span + _SHORT_OCTAVE)
+        fields = size - (scale - span)
         # Below the range a numerator rounds down and a divisor up: either way the step shrinks.
         if self.signed:
-            rounded = where(moved < lowest, 0, moved + (noise >> 32 - self._shift))
-            code = (rounded >> self._shift) | ((to_bits(x) >> 24) & 0x80)
+            code = where(fields < _SHORT_OCTAVE, 0, fields >> 4) | ((rounded >> 8) & 0x80)
         else:
-            rounded = where(moved.equals(0), 0, at_least(moved + (noise >> 32 - self._shift), lowest))
-            code = rounded >> self._shift
-        # NaN in place of Inf: an infinite divisor would freeze the block's weights without a sign.
-        return code & ((1 << self.bits) - 1), from_bits(scale) + from_bits(scale) * 0
+            code = where(size == 0, 0, at_least(fields, _SHORT_OCTAVE) >> 4)
+        return code, _scale(as_high_half(scale))
+
+
+@dataclass(frozen=True)
+class Powers:
+    """4 bits for a divisor: 0, or one of 15 powers of 2 up to the scale. A block that needs a wider range, as
+    beside an outlier channel, takes powers of 4, and says so by the sign of its scale."""
+
+    block: int
+
+    def arrays(self, name: str) -> tuple[Stored, ...]:
+        return _arrays(name, "uint4", self.block)
+
+    def decode(self, name: str) -> Expr:
+        codes, scales = self.arrays(name)
+        is_wide = (scale := load(scales)) < 0
+        step = high_half(where(is_wide, lift(2 * _OCTAVE, "int"), _OCTAVE))
+        fields = from_bits(as_high_half(load(codes, "short") * step))
+        return fields * where(is_wide, 2.0**97, 2.0**112) * abs(scale)
+
+    def encode(self, x: Expr, noise: Noise) -> tuple[Expr, ...]:
+        size = abs(x)
+        largest, halves = _largest(x), high_half(to_bits(size))
+        smallest = 0 - as_high_half(block_max((0 - halves) & 0x7FFF)) & MAGNITUDE  # of those that are not 0
+        narrow = at_least((largest + (_OCTAVE - 1)) & INFINITY, 16 * _OCTAVE)
+        is_wide = (smallest > 0) & (smallest < narrow - 14 * _OCTAVE) & (largest < 252 * _OCTAVE)
+        scale = where(is_wide, _power_of_4_above(largest), narrow)
+        step = where(is_wide, lift(2 * _OCTAVE, "int"), _OCTAVE)
+        # The noise spans the gap to the next power.
+        below, gap = from_bits(to_bits(size) & (0 - step)), where(is_wide, 3, 1)
+        rounded = high_half(to_bits(below * (_one_to_two(noise) * gap - gap) + size))
+        fields = at_least(rounded - high_half(scale - 15 * step), high_half(step))
+        code = fields * high_half(3 * 65536 - (step >> 7)) >> 8
+        return where(halves == 0, 0, code), _scale(scale) * where(is_wide, -1, 1)
 
 
 @dataclass(frozen=True)
 class Linear:
-    """Evenly spaced values up to the block's largest magnitude, around a middle code for zero."""
+    """Evenly spaced values up to the block's largest magnitude. An unsigned dtype has zero in its middle."""
 
-    bits: int
+    dtype: str
     block: int
 
     @property
-    def _middle(self) -> int:
-        return 1 << self.bits - 1
+    def _top(self) -> int:
+        return (1 << int(self.dtype[-1]) - 1) - 1
+
+    @property
+    def _zero(self) -> int:
+        return (self._top + 1) * self.dtype.startswith("u")
 
     def arrays(self, name: str) -> tuple[Stored, ...]:
-        return _arrays(name, f"uint{self.bits}", self.block)
+        return _arrays(name, self.dtype, self.block)
 
     def decode(self, name: str) -> Expr:
         code, scale = map(load, self.arrays(name))
-        return to_float(code - self._middle) * (scale * (1 / (self._middle - 1)))
+        return to_float(code - self._zero if self._zero else code) * (scale * (1 / self._top))
 
-    def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
-        largest = at_least(at_most(block_max(to_bits(x) & MAGNITUDE), INFINITY), 27 * _OCTAVE)
-        scale = from_bits((largest + 0xFFFF) & 0xFFFF0000)
-        # In 65536ths of a code, stopping short of the top so that rounding errors cannot pass it.
-        fixed = x * (((self._middle - 1 << 16) - 2) / scale)
-        # A value far below the first code would, once in a while, become a step far above its own.
-        fixed = where(abs(fixed) >= 65536 / 64, fixed, 0)
-        return (to_int(fixed) + (self._middle << 16) + (noise >> 16)) >> 16, scale
+    def _factor(self, x: Expr) -> tuple[Expr, Expr]:
+        """What takes each block's largest magnitude to the top code, and that magnitude."""
+        largest = _scale(at_least(_largest(x), 27 * _OCTAVE))
+        return self._top / largest, largest
 
+    def _code(self, codes: Expr, noise: Noise) -> Expr:
+        # Around 192 an fp32's bits are a number with 16 bits after the point, and around 384 with 15.
+        shift = int(self._top > 63)
+        middle = 0x43400000 + shift * _OCTAVE
+        fixed = to_bits(codes + from_bits((noise.element >> 16 + shift) | middle))
+        zero = middle << shift >> 16
+        return at_most(high_half(fixed << 1 if shift else fixed), zero + self._top) + (self._zero - zero)
 
-# A 4-bit code spans too few octaves for a block with an outlier channel: the other values would all round to
-# zero or to the lowest code, and their weights would hardly move. Such a block takes powers of four instead,
-# and says so by the sign of its scale.
-_POWER_OF_4 = 0x7F000000
+    def encode(self, x: Expr, noise: Noise) -> tuple[Expr, ...]:
+        """The scale is rounded by itself, so a block that only decays keeps its codes."""
+        factor, largest = self._factor(x)
+        return self._code(x * factor, noise), round_stochastically(largest, "bfloat16", noise.block)
 
 
 def _power_of_4_above(bits: Expr) -> Expr:
     return at_least((bits + (2 * _OCTAVE - 1)) & _POWER_OF_4, 32 * _OCTAVE)
 
 
-def _in_powers_of_4(size: Expr, scale: Expr, top: int, noise: Expr) -> Expr:
-    """Rounds to 0 or a power of four, without bias, and gives its number: `top` for the scale's."""
-    moved = size * from_bits((255 + 2 * top) * _OCTAVE - scale)  # so that number 1 is 8.0, exponent 130
-    gap = where(moved < 8, 8, 3 * from_bits(to_bits(moved) & _POWER_OF_4))
-    raised = moved + to_float(noise >> 16) * 2.0**-16 * gap
-    return where((raised < 8) | (moved < 8 / 64), 0, (to_bits(raised) >> 24) - 64)
+class LinearOrPowers(Linear):
+    """4 bits for a momentum that no second moment brings to one scale. In a block with an outlier channel,
+    the other values would all round to zero. It takes powers of 4, and says so by the sign of its scale."""
 
-
-def _from_powers_of_4(number: Expr, scale: Expr, top: int) -> Expr:
-    return from_bits(number << 24) * 2.0 ** (127 - 2 * top) * abs(scale)
-
-
-class Linear4(Linear):
     def decode(self, name: str) -> Expr:
         code, scale = map(load, self.arrays(name))
-        size = _from_powers_of_4(at_least(code - 8, 8 - code), scale, 7)
+        size = from_bits(at_least(code - 8, 8 - code) << 24) * 2.0**113 * abs(scale)
         return where(scale < 0, where(code < 8, -size, size), super().decode(name))
 
-    def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
-        bits = to_bits(x) & MAGNITUDE
-        largest = at_most(block_max(bits), INFINITY)
+    def encode(self, x: Expr, noise: Noise) -> tuple[Expr, ...]:
+        bits, largest = to_bits(x) & MAGNITUDE, _largest(x)
         has_outlier = block_count((bits > 0) & (bits < largest - 4 * _OCTAVE)) > self.block * 5 // 8
-        scale = _power_of_4_above(largest)
-        number = _in_powers_of_4(from_bits(bits), scale, 7, noise)
-        wide = where(x < 0, 8 - number, 8 + number), -from_bits(scale)
         has_outlier &= largest < 252 * _OCTAVE
-        return tuple(where(has_outlier, *pair) for pair in zip(wide, super().encode(x, noise), strict=True))
-
-
-class Logarithmic4(Logarithmic):
-    def decode(self, name: str) -> Expr:
-        code, scale = map(load, self.arrays(name))
-        return where(scale < 0, _from_powers_of_4(code, scale, 15), super().decode(name))
-
-    def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
-        bits = to_bits(abs(x))
-        largest = at_most(block_max(bits), INFINITY)
-        has_outlier = block_count((bits > 0) & (bits < largest - 12 * _OCTAVE)) > self.block // 4
         scale = _power_of_4_above(largest)
-        number = where(bits == 0, 0, at_least(_in_powers_of_4(abs(x), scale, 15, noise), 1))
-        has_outlier &= largest < 252 * _OCTAVE
-        wide = number, -from_bits(scale)
-        return tuple(where(has_outlier, *pair) for pair in zip(wide, super().encode(x, noise), strict=True))
+        moved = abs(x) * from_bits(269 * _OCTAVE - scale)  # so that number 1 is 8.0, exponent 130
+        gap = where(moved < 8, 8, 3 * from_bits(to_bits(moved) & _POWER_OF_4))
+        raised = moved + (_one_to_two(noise) - 1) * gap
+        # A value far below the first code would, once in a while, become a step far above its own.
+        number = where((raised < 8) | (moved < 8 / 64), 0, (to_bits(raised) >> 24) - 64)
+        codes = x * self._factor(x)[0]
+        linear = self._code(where(abs(codes) >= 1 / 64, codes, 0), noise)
+        return (
+            where(has_outlier, high_half(where(x < 0, 8 - number, 8 + number) << 16), linear),
+            where(has_outlier, -from_bits(scale), super().encode(x, noise)[1]),
+        )

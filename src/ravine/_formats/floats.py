@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ravine._expressions.expr import Expr, Space, Stored, load, where
 from ravine._expressions.functions import at_least, at_most, from_bits, to_bits
+from ravine._formats.noise import Noise
 
 SIGN = 0x80000000
 MAGNITUDE = 0x7FFFFFFF
@@ -61,11 +62,11 @@ class Float:
     def decode(self, name: str) -> Expr:
         return load(*self.arrays(name))
 
-    def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
+    def encode(self, x: Expr, noise: Noise) -> tuple[Expr, ...]:
         if not is_16_bit(self.dtype):
             return (x,)
         if self.stochastic:
-            return (round_stochastically(x, self.dtype, noise),)
+            return (round_stochastically(x, self.dtype, noise.element),)
         return (round_to_nearest(x, self.dtype),)
 
 
@@ -87,7 +88,7 @@ class Compensated:
         fine = _from_fixed(size | (fixed & SIGN), self.dtype)
         return where(abs(coarse) < float("inf"), fine, coarse)
 
-    def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
+    def encode(self, x: Expr, noise: Noise) -> tuple[Expr, ...]:
         lost = _DROPPED_BITS[self.dtype] - 8
-        fine = (_to_fixed(x, self.dtype) + (noise >> 32 - lost)) >> lost
+        fine = (_to_fixed(x, self.dtype) + (noise.element >> 32 - lost)) >> lost
         return _truncated((fine + 128) << lost, x, self.dtype), ((fine + 128) & 255) - 128

@@ -1,36 +1,45 @@
-"""Rounding noise: a hash of parameter, step, array and element.
+"""Rounding noise: a hash of the parameter's shape, the step, and each element's index and gradient.
 
-It draws on no generator, so replicas, shards, back ends and resumed runs all round alike.
+It draws on no generator and on no parameter's place in a list, so replicas, shards, back ends and resumed
+runs all round alike. The gradient tells equally shaped parameters apart, and runs that start counting again.
 """
 
-from typing import Any
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ravine._expressions.expr import Expr, host, position
+from ravine._expressions.functions import as_high_half, block_start, high_half, index_in_block
 
 _GOLDEN = 0x9E3779B9
 
 
-def _scramble(x: Any) -> Any:
-    """For 32-bit words, as an array or as an expression."""
+class Noise(NamedTuple):
+    """Integers that are uniform and independent over time. The high bits are the best."""
+
+    element: Expr
+    block: Expr
+
+
+def shape_key(shape: Sequence[int]) -> int:
+    return zlib.crc32(str(tuple(shape)).encode()) >> 1
+
+
+def _scramble(x: Expr) -> Expr:
     x = (x ^ (x >> 16)) * 0x7FEB352D
     x = (x ^ (x >> 15)) * 0x846CA68B
     return x ^ (x >> 16)
 
 
-def parameter_keys(indices: ArrayLike) -> NDArray[np.uint32]:
-    return np.asarray(_scramble(np.atleast_1d(indices).astype(np.uint32) + np.uint32(_GOLDEN)), np.uint32)
-
-
-# The key is well mixed and new on every step, which makes each element's noise uniform and
-# independent over time. It is the same for a whole tensor, so only the last round is paid for each element.
 _KEY = _scramble(host("parameter_key", kind="int") + host("clock", kind="int") * _GOLDEN)
-_COUNTER = position() * _GOLDEN + _KEY
-_MIXED: Expr = _COUNTER ^ (_COUNTER >> 15)
 
 
-def noise(slot: int) -> Expr:
-    """32 random bits an element, of which the high ones are the best. Each array has its own slot."""
-    return _MIXED * (int(parameter_keys(slot)[0]) | 1)
+def noise(bits: Expr, block: int) -> Noise:
+    """`bits` are the gradient's. An element's weight and states share their noise, which biases none."""
+    if not block:  # The key is well mixed and new on every step, so one more round is enough.
+        counter = (position() * _GOLDEN + _KEY) ^ bits
+        return Noise((counter ^ (counter >> 15)) * 0x846CA68B, _KEY)
+    # A random slope and offset for each block make its elements independent in pairs, with one product each.
+    word = _scramble(block_start(block) * _GOLDEN + _KEY)
+    line = (index_in_block() ^ high_half(bits)) * high_half(word << 16) + high_half(word)
+    return Noise(as_high_half(line) | 0x8000, word * _GOLDEN)

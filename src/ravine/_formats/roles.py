@@ -2,13 +2,14 @@
 
 import enum
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Protocol
 
 from ravine._expressions.expr import Expr, Stored
-from ravine._formats.codes import Linear, Linear4, Logarithmic, Logarithmic4
+from ravine._expressions.functions import sqrt
+from ravine._formats.codes import Linear, LinearOrPowers, Logarithmic, Powers
 from ravine._formats.floats import Compensated, Float, is_16_bit
+from ravine._formats.noise import Noise
 
 STATE_FORMATS = ("auto", "fp32", "bf16", "8bit", "4bit")
 WEIGHT_ROUNDINGS = ("stochastic", "nearest", "compensated")
@@ -22,7 +23,7 @@ class Format(Protocol):
 
     def decode(self, name: str) -> Expr: ...
 
-    def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
+    def encode(self, x: Expr, noise: Noise) -> tuple[Expr, ...]:
         """The value of each of `arrays`."""
 
 
@@ -39,24 +40,50 @@ class Role(enum.Enum):
 
 NEVER_NEGATIVE = (Role.SQUARES, Role.ACCUMULATOR, Role.PEAK)
 
-_Code = Callable[[int], Format]
-_SIGNED_8: _Code = partial(Logarithmic, 8, 3, True)
-_UNSIGNED_8: _Code = partial(Logarithmic, 8, 3, False)
-_LINEAR_8: _Code = partial(Linear, 8)
+
+class Use(enum.Enum):
+    """What a rule does with a signed state. That decides which of its rounding errors reach the weights."""
+
+    PLAIN = enum.auto()
+    OVER_ROOT = enum.auto()  # It is divided by the root of the rule's quantized second moment.
+    DIVIDED = enum.auto()  # by any other state, so a small value must not be rounded up to a large one
+    IN_MATRIX = enum.auto()  # Orthogonalising it lifts the errors' directions with the small true ones.
 
 
-def _bf16(block: int) -> Format:
+def _quantized(role: Role, use: Use, wants_4_bits: bool, block: int) -> Format:
+    match role, use, wants_4_bits:
+        case Role.SQUARES, _, True:
+            return Powers(block)
+        case Role.SQUARES | Role.ACCUMULATOR, _, _:
+            return Logarithmic(False, block)
+        case Role.SLOW_AVERAGE, Use.OVER_ROOT, _:
+            return Linear("int8", block)
+        case (Role.SLOW_AVERAGE, _, _) | (Role.AVERAGE, Use.IN_MATRIX, _):
+            return Linear("uint8", block)
+        case Role.AVERAGE, Use.OVER_ROOT, True:
+            return Linear("int4", block)
+        case Role.AVERAGE, Use.PLAIN, True:
+            return LinearOrPowers("uint4", block)
+        case Role.AVERAGE, _, _:
+            return Logarithmic(True, block)
     return Float("bfloat16")
 
 
-_CODES: dict[Role, dict[str, _Code]] = {
-    Role.AVERAGE: {"8bit": _SIGNED_8, "4bit": partial(Linear4, 4)},
-    Role.SLOW_AVERAGE: {"8bit": _LINEAR_8, "4bit": _LINEAR_8},
-    Role.SQUARES: {"8bit": _UNSIGNED_8, "4bit": partial(Logarithmic4, 4, 0, False)},
-    Role.ACCUMULATOR: {"8bit": _UNSIGNED_8, "4bit": _UNSIGNED_8},
-    Role.PEAK: {"8bit": _bf16, "4bit": _bf16},
-    Role.GRADIENT: {"8bit": _bf16, "4bit": _bf16},
-}
+def codes_for(role: Role, block: int) -> set[Format]:
+    """Every code that a state may be found in. They differ in their arrays' dtypes or shapes."""
+    role = Role.SQUARES if role is Role.PEAK else role  # An option may have changed its role.
+    formats = {_quantized(role, use, wants_4_bits, block) for use in Use for wants_4_bits in (False, True)}
+    return {each for each in formats if not isinstance(each, Float)}
+
+
+def is_relative(stored_as: Format) -> bool:
+    """Whether it holds the state over `root_of` the second moment. That puts a block on the scale of its
+    updates, so no rounding error is larger than a share of the block's largest step."""
+    return isinstance(stored_as, Linear) and stored_as.dtype.startswith("int")
+
+
+def root_of(squares: Expr) -> Expr:
+    return sqrt(squares) + 2.0**-63
 
 
 def block_size(shape: Sequence[int], within_last_dimension: bool = False) -> int:
@@ -75,14 +102,14 @@ def precision(weight_dtype: str) -> str:
     return "float64" if weight_dtype == "float64" else "float32"
 
 
-def state_format(role: Role, requested: str, weight_dtype: str, block: int) -> Format:
+def state_format(role: Role, requested: str, weight_dtype: str, block: int, use: Use = Use.PLAIN) -> Format:
     if role is Role.EXACT:
         return Float(precision(weight_dtype))
     if role is Role.WEIGHTS:
         narrow = weight_dtype == "bfloat16" and requested != "fp32"
         return Float(weight_dtype if narrow else precision(weight_dtype))
-    if block and requested in _CODES[role]:
-        return _CODES[role][requested](block)
+    if block and requested in ("8bit", "4bit"):
+        return _quantized(role, use, requested == "4bit", block)
     automatic = weight_dtype if weight_dtype == "bfloat16" else precision(weight_dtype)
     return Float({"fp32": "float32", "bf16": "bfloat16"}.get(requested, automatic))
 

@@ -120,6 +120,8 @@ class Fusion:
         groups = {
             index: _Numbers(each.numbers, self.options["max_grad_norm"]) for index, each in enumerate(layouts)
         }
+        if not self.clock.steps:
+            self.clock.start(params)
         plan, gathered = self.planner.prepare(self._batch, self._states)
         with DeferredInterrupts(), np.errstate(all="ignore"):
             plan.run(gathered, groups, dict)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ravine._engine import named, state
 from ravine._engine.callers import frames_in
-from ravine._engine.counts import checked
+from ravine._engine.counts import Clock, checked
 from ravine._engine.state import StateDict
-from ravine._optimizer import added, regrouping, validation
+from ravine._optimizer import added, migrations, regrouping, validation
 from ravine._optimizer.described import DescribedOptimizer
 from ravine._optimizer.options import whole
 from ravine._optimizer.peers.importing import Foreign
@@ -21,8 +21,7 @@ from ravine._torch import tree_map
 
 # Both are group keys, since distributed checkpoint drops every other top-level entry.
 RULE_KEY, VERSION_KEY = "ravine_rule", "ravine_format"
-# 2: a 4-bit block may have a negative scale, and blocks may cross rows. It reads all of format 1 as it is.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEPT_FROM_LIVE = ("state_format", "backend", "offload")
 
 
@@ -48,7 +47,12 @@ def in_saved_form(optimizer: Any, saved: dict[str, Any]) -> None:
     for key, own in saved["state"].items():
         if isinstance(own, dict) and "step" in own:
             if is_distributed and any(str(name).endswith("_codes") for name in own):
-                own = state.in_floats_unless_by_rows(own, optimizer._layout(*owners[key]))
+                layout = optimizer._layout(*owners[key])
+                if not state.is_ready(own, layout):  # It may still have the codes of an earlier format.
+                    own = state.rebuilt(own, layout, Clock()) | state.others(own, layout)
+                own = state.in_floats_unless_by_rows(own, layout)
+                if owners[key][1]["state_format"] == "4bit":
+                    own = migrations.in_4_bit_shapes(own, layout)
             saved["state"][key] = named.stored(own) | {"step": int(own["step"])}
     usual = most_steps(saved["state"].values())
     steps = {added.STEPS: int(optimizer._clock.steps) or usual}
@@ -127,6 +131,9 @@ def restore(optimizer: DescribedOptimizer, saved: Mapping[str, Any]) -> Restored
         for key, param in zip(saved_group["params"], live["params"], strict=True):
             if own := foreign.state(key, param, group) if foreign else saved["state"].get(key):
                 own, layout = named.stored(own), optimizer._layout(param, group)
+                if not foreign and any(str(name).endswith("_codes") for name in own):
+                    as_saved = optimizer._layout(param, group | {"state_format": saved_format})
+                    own = migrations.with_saved_dtypes(own, as_saved, saved_group[VERSION_KEY])
                 if (
                     layout.sharding
                     and not layout.possible_block
@@ -139,7 +146,9 @@ def restore(optimizer: DescribedOptimizer, saved: Mapping[str, Any]) -> Restored
                 )
                 has_nan |= validation.check_values(own, layout)
                 others = {} if foreign else _copied(state.others(own, layout), layout.device)
-                states[param] = state.rebuilt(own, layout) | others
+                states[param] = (
+                    state.rebuilt(own, layout, keeps_codes=saved_format == group["state_format"]) | others
+                )
                 named.add_names(states[param], layout, optimizer._clock)
     if has_nan:
         warnings.warn(

@@ -128,7 +128,7 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
             values = [own.values for own in settings.values()]
             check_shared(values, ("max_grad_norm", *self._shared), "Change it in every group alike.")
         if not (isinstance(self._clock.steps, Tensor) or self._clock.steps or self._early.values):
-            self._clock.steps = checkpoint.most_steps(self.state.values())
+            self._clock.start(self._batch.params, checkpoint.most_steps(self.state.values()))
         if self._capturable and self._batch.params:
             self._capturable.move_to_device(groups, self._clock, sharding.local(self._batch.params[0]).device)
             settings = {index: own.read(groups[index]) for index, own in settings.items()}
@@ -332,6 +332,17 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
         """Returns the back ends that recent steps ran on. There are none before the first step."""
         buckets = self._planner.plan.buckets if self._planner.plan else ()
         return tuple(sorted({name for bucket in buckets for name in bucket.backends}))
+
+    def unfused_parameters(self) -> dict[Tensor, str]:
+        """Returns the parameters that no fused kernel can step, each with the reason. They use the slower
+        eager back end."""
+        layouts = (
+            (p, self._layout(p, group))
+            for group in self.param_groups
+            for p in group["params"]
+            if p.requires_grad
+        )
+        return {param: layout.why_unfused for param, layout in layouts if layout.why_unfused}
 
     def init_state(self) -> None:
         """Creates every trainable parameter's state now, rather than at its first gradient."""

@@ -95,9 +95,9 @@ def check_values(saved: Mapping[str, Any], layout: Layout) -> bool:
         if value := state.held(saved, name, layout):
             floats = value.parts[-1]  # of codes, their scales
             is_nan = (smallest := _smallest(floats)) != smallest
-            is_4_bit = value.format.arrays(name)[0].dtype == "uint4"  # whose scale's sign is a flag
+            has_flag = value.format.arrays(name)[0].dtype == "uint4"  # in its scale's sign
             if (
-                not is_4_bit
+                not has_flag
                 and (not is_signed or len(value.parts) > 1)
                 and (smallest < 0 or (is_nan and bool((floats < 0).any())))
             ):

@@ -9,6 +9,20 @@ from ravine.rules import Expr, Step, at_least, at_most, mean, option, rms, sqrt
 _PEAK_RELATIVE_STEP = 1e-2
 
 
+def flattened(
+    x: Step,
+    update: Expr,
+    flatten: bool = option(
+        False,
+        "Factors a convolution as one matrix, with a row for each output channel, rather than each filter.",
+        added_later=True,
+    ),
+) -> Expr:
+    if flatten:
+        x.flatten()
+    return update
+
+
 def over_factored_root(x: Step, value: Expr, name: str, squares: Expr, beta: Expr) -> Expr:
     """Divides by the root of an average of squares that has rank one: a matrix keeps its rows and columns."""
     rows = x.average(f"{name}_row", mean(squares, "row"), beta, "squares", "row")
@@ -68,7 +82,7 @@ def _check(group: dict[str, Any]) -> None:
 
 class Adafactor(
     rules.Optimizer,
-    transforms=[_adafactor],
+    transforms=[flattened, _adafactor],
     # A trainer's lr is a step size, at which a relative step scaled by the weights would stand still.
     names={"adafactor": {"relative_step": False, "scale_parameter": False}},
     kind="adafactor",
@@ -90,7 +104,7 @@ class Adafactor(
     scale_parameter=False`.
 
     State: one row and one column for each matrix. Vectors keep 4 bytes per parameter, and `beta1` adds 4
-    to every tensor.
+    to every tensor. Each filter of a convolution counts as a matrix, unless you set `flatten`.
 
     Example:
         >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))

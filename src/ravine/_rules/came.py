@@ -1,6 +1,6 @@
 """CAME."""
 
-from ravine._rules.adafactor import over_factored_root, over_root
+from ravine._rules.adafactor import flattened, over_factored_root, over_root
 from ravine.rules import Expr, Optimizer, Reference, Step, at_least, option, rms
 
 
@@ -19,7 +19,7 @@ def _came(
 
 class CAME(
     Optimizer,
-    transforms=[_came],
+    transforms=[flattened, _came],
     names="came",
     signature="lr eps clip_threshold betas weight_decay",
     reference=Reference(
@@ -39,7 +39,8 @@ class CAME(
 
     The arguments are those of came-pytorch. `V` and `S` are factored into rows and columns.
 
-    State: 4 bytes per parameter in fp32, plus two rows and two columns for each matrix.
+    State: 4 bytes per parameter in fp32, plus two rows and two columns for each matrix. Each filter of a
+    convolution counts as a matrix, unless you set `flatten`.
 
     Example:
         >>> weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))

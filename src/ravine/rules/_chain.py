@@ -74,7 +74,7 @@ class Chain:
                 )
             update = lift(as_float(update))
         for name, (role, _) in x._declared.items():
-            if role != "weights" and name not in trace.stores:
+            if role != "weights" and name not in trace.values:
                 raise ValueError(f"The state {name!r} is read and never stored. Call x.store({name!r}, ...).")
         update = update if x._is_decay_used else decoupled_decay(x, update)
         return x.weight - (x.lr * update if isinstance(x.lr, Expr) or x.lr != 1 else update)

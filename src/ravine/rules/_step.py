@@ -57,6 +57,11 @@ class Step:
         """1 for a vector or a scalar, 2 for a matrix, and 3 for anything more."""
         return self._trace.ndim
 
+    def flatten(self) -> None:
+        """Makes the parameter one matrix for `per="row"` and `per="column"`, with a row for each index of its
+        first dimension. Otherwise it is a stack of matrices in its last two."""
+        self._trace.is_flattened = True
+
     def state(
         self, name: str, role: RoleName = "average", per: StatePer = "element", start: Value | None = None
     ) -> Expr:
@@ -96,7 +101,7 @@ class Step:
             raise ValueError(
                 f"There is no state {name!r} to store in: read it with x.state first. {hint}".strip()
             )
-        if name in self._trace.stores:
+        if name in self._trace.values:
             raise ValueError(
                 f"The state {name!r} is stored twice. If two transforms use that name, rename one."
             )

@@ -13,7 +13,8 @@ from ravine._backends.eager.chunks import Chunk, Cutter, Limits
 from ravine._backends.eager.operations import LARGEST_SERIAL_SUM, OPERATIONS, WRITERS, on_device, summed
 from ravine._backends.eager.schedule import instructions, operations
 from ravine._backends.interface import Active, Array, Launch, Scalar, Tensors
-from ravine._expressions.expr import Kind
+from ravine._backends.rewriting import without_shorts
+from ravine._expressions.expr import Kind, is_4_bit, tensor_dtype
 from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Grid, Instruction, Kernel
 
 # A CPU chunk stays in cache from one operation to the next; elsewhere launches cost more than memory.
@@ -25,6 +26,7 @@ class _EagerLaunch:
     def __init__(
         self, kernel: Kernel, grids: Sequence[Grid], device: torch.device, is_exact: bool = True
     ) -> None:
+        kernel = without_shorts(kernel)
         self._kernel, self._device, self._upload = kernel, device, Uploads(device)
         is_cpu = device.type == "cpu"
         # Sums already differ from other back ends' in their last bits, so there torch's faster root will do.
@@ -97,8 +99,15 @@ class _EagerLaunch:
                 values[number] = self._others[step.op](*args).to(self._dtypes[step.kind])
             elif step.op == "position":
                 values[number] = chunk.positions()
+            elif step.op == "block_start":
+                values[number] = chunk.positions(self._kernel.block)
+            elif step.op == "index_in_block":
+                values[number] = torch.arange(chunk.shape[-1], dtype=torch.int32, device=self._device)
             elif step.op == "load":
                 values[number] = self._load(step, arrays[step.value], chunk, copies)
+            elif len(args) > 1:
+                planes = [on_device(arg, self._device).expand(chunk.shape) for arg in args]
+                self._put(step, arrays[step.value], chunk, torch.stack(planes, -1).flatten(-2))
             else:
                 self._put(step, arrays[step.value], chunk, on_device(args[0], self._device))
             for arg in spent:
@@ -107,8 +116,10 @@ class _EagerLaunch:
     def _load(self, step: Instruction, array: Array, chunk: Chunk, copies: bool) -> Tensor:
         operand = self._kernel.operands[step.value]
         value = chunk.read(array, operand)
-        if operand.dtype == "uint4":
-            value = torch.stack([value & 15, value >> 4], -1).flatten(-2)[..., : chunk.shape[-1]]
+        if is_4_bit(operand.dtype):
+            value = torch.stack([value << 4 >> 4, value >> 4], -1).flatten(-2)[..., : chunk.shape[-1]]
+        elif operand.planes > 1:
+            value, copies = value[..., step.plane :: operand.planes], True
         dtype = self._dtypes[step.kind]
         return value.to(dtype, copy=copies) if copies or value.dtype is not dtype else value
 
@@ -117,10 +128,10 @@ class _EagerLaunch:
         if step.op == "sum":
             terms = chunk.without_padding(value.expand(chunk.shape))
             value = chunk.read(array, operand) + summed(terms, operand.access)
-        elif operand.dtype == "uint4":
+        elif is_4_bit(operand.dtype):
             value = value.expand(chunk.shape)
             value = torch.nn.functional.pad(value, (0, 1)) if chunk.shape[-1] % 2 else value
-            value = value[..., ::2] | value[..., 1::2] << 4
+            value = value[..., ::2] & 15 | value[..., 1::2] << 4
         chunk.write(array, operand, value)
 
 
@@ -129,7 +140,7 @@ def _try_out(kernel: Kernel, device: torch.device) -> None:
     """A device that lacks an operation says so here, on scratch tensors, and not in the middle of a step."""
     grid, arrays = Grid(1, 1, kernel.block), []
     for operand in kernel.operands:
-        dtype = getattr(torch, "uint8" if operand.dtype == "uint4" else operand.dtype)
+        dtype = getattr(torch, tensor_dtype(operand.dtype))
         tensor = torch.ones(operand.entries(grid), dtype=dtype, device=device)
         arrays.append(Tensors([tensor], np.zeros(1, np.int64)))
     _EagerLaunch(kernel, [grid], device)(arrays, [1.0] * len(kernel.scalars), Active.of([0]))

@@ -40,20 +40,17 @@ class Chunk(Protocol):
 
     def write(self, array: Array, operand: Operand, value: Tensor) -> None: ...
 
-    def positions(self) -> Tensor: ...
+    def positions(self, every: int = 1) -> Tensor:
+        """Of each element, or with `every` a block's size, of its first."""
 
     def without_padding(self, terms: Tensor) -> Tensor:
         """Zero where a position belongs to no tensor."""
 
 
-def _span(operand: Operand) -> int:
-    return 2 if operand.dtype == "uint4" else operand.span
-
-
 def _entries(shape: tuple[int, ...], operand: Operand) -> tuple[int, ...]:
     tensors, matrices, rows, blocks, block = shape
     if operand.access is Access.EACH:
-        return tensors, matrices, rows, blocks, -(-block // _span(operand))
+        return tensors, matrices, rows, blocks, -(-block // operand.per_entry) * operand.planes
     if operand.access is Access.ROW:
         return tensors, matrices, rows, 1, 1
     if operand.access is Access.COLUMN:
@@ -65,11 +62,13 @@ def _in_blocks(columns: int, block: int) -> tuple[int, int]:
     return (columns // block, block) if 1 < block <= columns else (1, columns)
 
 
-def _positions(first: int, row_stride: int, shape: tuple[int, ...], device: torch.device) -> Tensor:
+def _positions(
+    first: int, row_stride: int, shape: tuple[int, ...], device: torch.device, every: int = 1
+) -> Tensor:
     _, matrices, rows, blocks, block = shape
     starts = (torch.arange(matrices * rows, device=device) * row_stride + first).int()
-    columns = torch.arange(blocks * block, dtype=torch.int32, device=device)
-    return (starts[:, None] + columns).view(1, *shape[1:])
+    columns = torch.arange(0, blocks * block, every, dtype=torch.int32, device=device)
+    return (starts[:, None] + columns).view(1, matrices, rows, blocks, -1)
 
 
 def _entries_from(tensor: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
@@ -95,7 +94,7 @@ class _Part(NamedTuple):
         """The rows of dimension 0 that hold the entries, where in them those start, and their shape."""
         (tensor,), shape, start = array.select(self.members), _entries(self.shape, operand), 0
         if operand.access is Access.EACH:
-            start = (self.row * self.grid.columns + self.column) // _span(operand)
+            start = (self.row * self.grid.columns + self.column) // operand.per_entry * operand.planes
         elif operand.access is Access.ROW:
             start = self.row
         elif operand.access is Access.COLUMN:
@@ -119,9 +118,9 @@ class _Part(NamedTuple):
         if patched is not rows:
             rows.copy_(patched)
 
-    def positions(self) -> Tensor:
+    def positions(self, every: int = 1) -> Tensor:
         first = self.grid.first + self.row * self.grid.row_stride + self.column
-        return _positions(first, self.grid.row_stride, self.shape, self.device)
+        return _positions(first, self.grid.row_stride, self.shape, self.device, every)
 
     def without_padding(self, terms: Tensor) -> Tensor:
         return terms
@@ -143,13 +142,14 @@ class _Pack(NamedTuple):
         """The tensors, each followed by its padding if any of them needs some."""
         if operand.access is not Access.EACH or not any(padding := self._padding()):
             return tensors
-        zeros = torch.zeros(max(padding), dtype=tensors[0].dtype, device=self.upload.device)
-        pads = {length: zeros[: length // _span(operand)] for length in set(padding)}
+        zeros = torch.zeros(max(padding) * operand.planes, dtype=tensors[0].dtype, device=self.upload.device)
+        pads = {length: zeros[: length // operand.per_entry * operand.planes] for length in set(padding)}
         return [piece for pair in zip(tensors, map(pads.__getitem__, padding), strict=True) for piece in pair]
 
     def read(self, array: Array, operand: Operand) -> Tensor:
-        joined: Tensor = _torch.flatten(self._pieces(array.select(self.members), operand))
-        return joined.view(_entries(self.shape, operand))
+        joined: Tensor = _torch.flatten(pieces := self._pieces(array.select(self.members), operand))
+        # Of a single piece torch gives a view.
+        return (joined.clone() if len(pieces) == 1 else joined).view(_entries(self.shape, operand))
 
     def reads_views(self, array: Array) -> bool:
         return False
@@ -164,10 +164,12 @@ class _Pack(NamedTuple):
     def _for_each(self, name: str, numbers: list[int]) -> Tensor:
         return self.upload((name, self.members[0]), np.array(numbers).astype(np.int32)).view(-1, 1, 1, 1, 1)
 
-    def positions(self) -> Tensor:
-        within = _positions(0, self.grids[0].row_stride, self.shape, self.upload.device)
+    def positions(self, every: int = 1) -> Tensor:
+        within = _positions(0, self.grids[0].row_stride, self.shape, self.upload.device, every)
         firsts = [grid.first for grid in self.grids]
-        return within + self._for_each("first", firsts) if any(firsts) else within.expand(self.shape)
+        return (
+            within + self._for_each("first", firsts) if any(firsts) else within.expand(*self.shape[:-1], -1)
+        )
 
     def without_padding(self, terms: Tensor) -> Tensor:
         if not any(self._padding()):
@@ -203,7 +205,7 @@ class Cutter:
         self._slots = [
             Grid(1, 1, _padded(grid.size))
             if is_flat and grid.size == grid.columns
-            else grid._replace(first=0)
+            else grid._replace(first=0, channels=1, taps=1)
             for grid in grids
         ]
 

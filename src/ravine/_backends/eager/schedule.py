@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ravine._backends.eager.operations import VIEWS, WRITERS
 from ravine._expressions.expr import Kind
-from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel
+from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel, Operand
 
 
 class Operation(NamedTuple):
@@ -58,9 +58,7 @@ def operations(kernel: Kernel, code: dict[int, Instruction], reuses_memory: bool
     full: set[int] = set()
     for number, step in code.items():
         owner[number] = owner[step.args[0]] if step.op in VIEWS else number
-        is_source = step.op == "position" or (
-            step.op == "load" and kernel.operands[step.value][1:] == (Access.EACH, 1)
-        )
+        is_source = step.op == "position" or (step.op == "load" and kernel.operands[step.value].is_full_size)
         if is_source or (step.op not in BLOCK_OPERATIONS and full.intersection(step.args)):
             full.add(number)
     last_use = {arg: number for number, step in code.items() for arg in step.args}
@@ -74,7 +72,7 @@ def operations(kernel: Kernel, code: dict[int, Instruction], reuses_memory: bool
         step.args[0]: loads[step.value]
         for step in stores.values()
         if step.args[0] in writers
-        and kernel.operands[step.value] == (kernel.precision, Access.EACH, 1)
+        and kernel.operands[step.value] == Operand(kernel.precision, Access.EACH)
         and loads[step.value] < step.args[0]
         and last_read[loads[step.value]] <= step.args[0]
     }

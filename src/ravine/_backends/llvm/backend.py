@@ -1,19 +1,23 @@
 """Compiles kernels for a processor and launches them."""
 
 import ctypes
+import functools
+import itertools
 import platform
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
 
 from ravine._backends.devices import flushes_denormals
-from ravine._backends.interface import BackendUnavailableError
+from ravine._backends.interface import BackendUnavailableError, Integers
 from ravine._backends.llvm import threads
 from ravine._backends.llvm.driver import Job, module_text
 from ravine._backends.llvm.jit import Compiler
-from ravine._backends.tables import Run, TableBackend, Tables
+from ravine._backends.llvm.memory import BITS
+from ravine._backends.llvm.transposing import Mover, mover_text, shuffled_taps
+from ravine._backends.rewriting import contracted
+from ravine._backends.tables import Field, Run, TableBackend, Tables
 from ravine._backends.tiles import Tile
 from ravine._expressions.kernel import Kernel
 
@@ -28,36 +32,40 @@ class LlvmBackend(TableBackend):
 
     def __init__(self, cpu: str | None = None, features: str | None = None) -> None:
         self._compiler = Compiler(cpu, features)
-        self._compiled: dict[tuple[Kernel, bool], Any] = {}
+        self._address = functools.cache(lambda text, *args: self._compiler.address(text(*args)))
 
-    def _text(self, kernel: Kernel, has_tails: bool = False) -> str:
+    def _text(self, kernel: Kernel, has_tails: bool = False, has_transposed: bool = False) -> str:
         has, is_x86 = self._compiler.has, platform.machine().lower() in ("x86_64", "amd64")
         if is_x86 and not has("f16c") and any(operand.dtype == "float16" for operand in kernel.operands):
             raise BackendUnavailableError("this processor has no fp16 conversions")
-        return module_text(
-            kernel,
-            kernel.block if kernel.block > 1 else 32 if has("avx512f") else 16,
-            is_x86,
-            has_tails or kernel.block == 1,
-        )
+        # Planes are independent work already, so one register of each keeps the processor busy.
+        registers = 1 if any(operand.planes > 1 for operand in kernel.operands) else 2
+        lanes = kernel.block if kernel.block > 1 else registers * (16 if has("avx512f") else 8)
+        return module_text(contracted(kernel), lanes, is_x86, has_tails or kernel.block == 1, has_transposed)
 
     def assembly(self, kernel: Kernel) -> str:
         return self._compiler.assembly(self._text(kernel))
 
-    def _function(self, kernel: Kernel, has_tails: bool) -> Any:
-        if (key := (kernel, has_tails)) not in self._compiled:
-            self._compiled[key] = threads.Function(self._compiler.address(self._text(*key)))
-        return self._compiled[key]
+    def _movers(self, kernel: Kernel, taps: Integers) -> Integers:
+        """The addresses of each tensor's `Mover`s."""
+        movers = np.zeros((len(taps), len(Mover)), np.int64)
+        for mover, count in itertools.product(Mover, set(taps.tolist()) - {1}):
+            if (index := kernel.gradient if mover is Mover.GRADIENT_IN else kernel.weight) is not None:
+                facts = BITS[kernel.operands[index].dtype], shuffled_taps(count), mover is Mover.WEIGHT_OUT
+                movers[taps == count, mover] = self._address(mover_text, *facts)
+        return movers
 
     def prepare(self, kernel: Kernel, tables: Tables, device: torch.device) -> Run:
         if device.type != "cpu":
             raise BackendUnavailableError("it runs on CPU tensors only")
-        has_tails = bool((tables.tiles[:, Tile.COLUMNS] % kernel.block).any())
-        function, first_tiles = self._function(kernel, has_tails), tables.first_tiles
+        has_tails = kernel.block > 1 and bool((tables.tiles[:, Tile.COLUMNS] % kernel.block).any())
+        movers, first_tiles = self._movers(kernel, tables.tensors[:, Field.TAPS]), tables.first_tiles
+        function = threads.Function(self._address(self._text, kernel, has_tails, bool(movers.any())))
         sizes = tables.tiles[:, Tile.ROWS] * tables.tiles[:, Tile.COLUMNS]
         positions_before = np.concatenate([[0], np.cumsum(sizes)])[first_tiles].tolist()
         job = (ctypes.c_int64 * len(Job))()
-        job[Job.TILES :] = [table.ctypes.data for table in (tables.tiles, tables.tensors, tables.scalars)]
+        job.tables = tables.tiles, tables.tensors, tables.scalars, movers  # type: ignore[attr-defined]
+        job[Job.TILES :] = [table.ctypes.data for table in job.tables]  # type: ignore[attr-defined]
 
         def run(first: int, end: int, as_tensors: Mapping[int, torch.Tensor]) -> None:
             for index, value in as_tensors.items():

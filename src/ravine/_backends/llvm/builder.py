@@ -1,10 +1,11 @@
 """Writes LLVM instructions as text."""
 
+import itertools
 import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
-_SUFFIXES = {"float": "f32", "i32": "i32"}
+_SUFFIXES = {"float": "f32", "i32": "i32", "i16": "i16", "i64": "i64"}
 
 
 def type_of(element: str, lanes: int) -> str:
@@ -34,18 +35,22 @@ def constant(number: float, element: str, lanes: int = 1) -> Value:
     return Value(text if lanes == 1 else f"splat ({element} {text})", element, lanes)
 
 
-def integers(numbers: Iterable[int]) -> Value:
-    items = [f"i32 {number}" for number in numbers]
-    return Value(f"<{', '.join(items)}>", "i32", len(items))
+def integers(numbers: Iterable[int], element: str = "i32") -> Value:
+    items = [f"{element} {number}" for number in numbers]
+    return Value(f"<{', '.join(items)}>", element, len(items))
 
 
 class Builder:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.declarations: set[str] = set()
+        self._numbers = itertools.count()
+
+    def fresh_name(self) -> str:
+        return f"v{next(self._numbers)}"
 
     def emit(self, text: str, element: str, lanes: int = 1) -> Value:
-        name = f"%v{len(self.lines)}"
+        name = f"%{self.fresh_name()}"
         self.lines.append(f"{name} = {text}")
         return Value(name, element, lanes)
 
@@ -57,6 +62,10 @@ class Builder:
         if x.element == element:
             return x
         return self.emit(f"{how} {x} to {type_of(element, x.lanes)}", element, x.lanes)
+
+    def regrouped(self, x: Value, element: str, lanes: int) -> Value:
+        """The same bits in other lanes."""
+        return self.emit(f"bitcast {x} to {type_of(element, lanes)}", element, lanes)
 
     def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
         return self.emit(f"select {condition}, {if_true}, {if_false}", if_true.element, if_true.lanes)
@@ -74,14 +83,21 @@ class Builder:
         picks = integers(lanes)
         return self.emit(f"shufflevector {x}, {y or f'{x.type} poison'}, {picks}", x.element, picks.lanes)
 
+    def halves(self, x: Value) -> tuple[Value, Value]:
+        return self.shuffle(x, range(x.lanes // 2)), self.shuffle(x, range(x.lanes // 2, x.lanes))
+
+    def joined(self, x: Value, y: Value) -> Value:
+        return self.shuffle(x, range(2 * x.lanes), y)
+
     def widen(self, x: Value, lanes: int) -> Value:
         if x.lanes == lanes:
             return x
         one = self.emit(f"insertelement {type_of(x.element, lanes)} poison, {x}, i64 0", x.element, lanes)
         return self.shuffle(one, [0] * lanes)
 
-    def offset(self, address: Value, distance: Value) -> Value:
-        return self.emit(f"getelementptr i8, {address}, {distance}", "ptr")
+    def offset(self, address: Value, distance: Value | int, unit: int = 1) -> Value:
+        steps = distance if isinstance(distance, Value) else constant(distance, "i64")
+        return self.emit(f"getelementptr [{unit} x i8], {address}, {steps}", "ptr")
 
     def load(self, address: Value, element: str, lanes: int = 1) -> Value:
         return self.emit(f"load {type_of(element, lanes)}, {address}, align 1", element, lanes)

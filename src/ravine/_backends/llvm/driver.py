@@ -4,6 +4,7 @@ import enum
 
 from ravine._backends.llvm.memory import BITS, is_vector
 from ravine._backends.llvm.span import SpanPrinter
+from ravine._backends.llvm.transposing import BUFFERED, Mover
 from ravine._backends.tables import Field
 from ravine._backends.tiles import Tile
 from ravine._expressions.kernel import Access, Kernel
@@ -19,6 +20,7 @@ class Job(enum.IntEnum):
     TILES = 4
     TENSORS = 5
     SCALARS = 6
+    MOVERS = 7
 
 
 # torch.set_flush_denormal reaches only the calling thread, so a result would depend on who took its tile.
@@ -46,23 +48,39 @@ def _words(base: str, fields: dict[str, int], type_: str = "i64") -> str:
 
 def _bytes(name: str, entries: str, kernel: Kernel, index: int) -> str:
     operand = kernel.operands[index]
-    entry = max(BITS[operand.dtype] // 8, 1)
-    span = 2 if operand.dtype == "uint4" else operand.span
+    entry, span = max(BITS[operand.dtype] // 8, 1) * operand.planes, operand.per_entry
     return (
         f"%{name}.up = add i64 {entries}, {span - 1}\n%{name}.entries = udiv i64 %{name}.up, {span}\n"
         f"%{name} = mul i64 %{name}.entries, {entry}"
     )
 
 
-def _row_pointers(kernel: Kernel) -> str:
+def _row_pointers(kernel: Kernel, buffered: list[int]) -> str:
     reads = {Access.EACH: "%element", Access.ROW: "%row", Access.COLUMN: "%column", Access.TENSOR: "0"}
     sums = {Access.ROW: "%row", Access.COLUMN: "%partial_column", Access.TENSOR: "%number"}
     summed = kernel.targets("sum")
     return "\n".join(
         _bytes(f"skip{index}", (sums if index in summed else reads)[operand.access], kernel, index)
-        + f"\n%p{index} = getelementptr i8, ptr %base{index}, i64 %skip{index}"
+        + f"\n%stored{index} = getelementptr i8, ptr %base{index}, i64 %skip{index}"
+        + f"\n%p{index} = select i1 {'%is_transposed' if index in buffered else 'false'}, "
+        + f"ptr {f'%buffer{index}' if index in buffered else 'null'}, ptr %stored{index}"
         for index, operand in enumerate(kernel.operands)
     )
+
+
+def _moves(kernel: Kernel, label: str, movers: dict[Mover, int | None]) -> str:
+    """Copies a piece of the transposed operands between their tensors and buffers in the grid's order."""
+    calls = [
+        f"""{_words("%own_movers", {mover.name: mover}, "ptr")}
+%{mover.name}.first = mul i64 %element, {kernel.operands[index].planes}
+%{mover.name}.count = mul i64 %piece, {kernel.operands[index].planes}
+call void %{mover.name}(ptr %buffer{index}, ptr %base{index}, i64 %{mover.name}.first,
+  i64 %{mover.name}.count, i64 %tensor_channels, i64 %tensor_taps)"""
+        for mover, index in movers.items()
+        if index is not None
+    ]
+    branch = f"br i1 %is_transposed, label %{label}, label %{label}.done"
+    return "\n".join([branch, f"{label}:", *calls, f"br label %{label}.done", f"{label}.done:"])
 
 
 def _call(pointers: list[str], vectors: str, first: str, counted: str) -> str:
@@ -94,24 +112,32 @@ def _tail(kernel: Kernel) -> str:
     return "\n".join([*before, _call(pointers, "1", "%tail_position", "%rest32"), *after])
 
 
-def module_text(kernel: Kernel, lanes: int, is_x86: bool, has_tails: bool) -> str:
+def module_text(kernel: Kernel, lanes: int, is_x86: bool, has_tails: bool, has_transposed: bool) -> str:
     operands = range(len(kernel.operands))
     pads = "\n".join(
-        f"%pad{index} = alloca <{lanes} x i32>\nstore <{lanes} x i32> zeroinitializer, ptr %pad{index}"
-        for index in operands
-        if is_vector(kernel.operands[index])
+        f"%pad{index} = alloca {(pad := f'[{lanes * operand.planes} x i32]')}, align 64\n"
+        f"store {pad} zeroinitializer, ptr %pad{index}"
+        for index, operand in enumerate(kernel.operands)
+        if is_vector(operand)
     )
+    buffered = [index for index in (kernel.gradient, kernel.weight) if index is not None and has_transposed]
+    longest = BUFFERED // max(operand.planes for operand in kernel.operands) // 32 * 32
+    read = {Mover.GRADIENT_IN: kernel.gradient, Mover.WEIGHT_IN: kernel.weight}
+    written = {Mover.WEIGHT_OUT: kernel.weight if kernel.weight in kernel.targets("store") else None}
+    buffers = "\n".join(f"%buffer{index} = alloca [{BUFFERED} x i32], align 64" for index in buffered)
     return f"""
 {SpanPrinter(kernel, lanes, has_tails).text()}
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+declare i64 @llvm.umin.i64(i64, i64)
 {_MODE_DECLARATIONS * is_x86}
 attributes #0 = {{ noinline nounwind "min-legal-vector-width"="512" }}
 
 define void @run(ptr %job) nounwind {{
 entry:
 {pads}
+{buffers}
 {_words("%job", {word.name.lower(): word for word in Job if Job.NEXT_TILE < word < Job.TILES})}
-{_words("%job", {"tiles": Job.TILES, "tensors": Job.TENSORS, "scalars": Job.SCALARS}, "ptr")}
+{_words("%job", {word.name.lower(): word for word in Job if word >= Job.TILES}, "ptr")}
 {_TAKE_CALLERS_MODE * is_x86}
 br label %take
 take:
@@ -132,24 +158,34 @@ br i1 %has_work, label %tile, label %tile_done
 tile:
 {_words("%this_tensor", {f"base{index}": len(Field) + index for index in operands}, "ptr")}
 %own_scalars = getelementptr [{len(kernel.scalars)} x i32], ptr %scalars, i64 %tensor
+%own_movers = getelementptr [{len(Mover)} x ptr], ptr %movers, i64 %tensor
+%is_transposed = icmp sgt i64 %tensor_taps, {1 if buffered else 2**62}
+%longest = select i1 %is_transposed, i64 {longest}, i64 %columns
 %matrix_start = mul i64 %matrix, %tensor_columns
-%column = add i64 %matrix_start, %first_column
 %band_start = mul i64 %band, %tensor_columns
-%partial_column = add i64 %band_start, %first_column
-%tile_position = add i64 %tensor_first_position, %first_column
 %end_row = add i64 %first_row, %rows
-%rest = urem i64 %columns, {lanes}
-%whole = sub i64 %columns, %rest
-%whole_vectors = udiv i64 %columns, {lanes}
+%end_column = add i64 %first_column, %columns
+br label %each_piece
+each_piece:
+%start = phi i64 [%first_column, %tile], [%next_start, %piece_done]
+%remaining = sub i64 %end_column, %start
+%piece = call i64 @llvm.umin.i64(i64 %remaining, i64 %longest)
+%column = add i64 %matrix_start, %start
+%partial_column = add i64 %band_start, %start
+%piece_position = add i64 %tensor_first_position, %start
+%rest = urem i64 %piece, {lanes}
+%whole = sub i64 %piece, %rest
+%whole_vectors = udiv i64 %piece, {lanes}
 br label %each_row
 each_row:
-%row = phi i64 [%first_row, %tile], [%next_row, %row_done]
+%row = phi i64 [%first_row, %each_piece], [%next_row, %row_done]
 %row_start = mul i64 %row, %tensor_columns
-%element = add i64 %row_start, %first_column
+%element = add i64 %row_start, %start
 %row_position = mul i64 %row, %tensor_row_stride
-%position = add i64 %tile_position, %row_position
+%position = add i64 %piece_position, %row_position
 %position32 = trunc i64 %position to i32
-{_row_pointers(kernel)}
+{_row_pointers(kernel, buffered)}
+{_moves(kernel, "read", read) if buffered else ""}
 %has_whole = icmp ne i64 %whole, 0
 br i1 %has_whole, label %vectors, label %vectors_done
 vectors:
@@ -157,14 +193,21 @@ vectors:
 br label %vectors_done
 vectors_done:
 %has_rest = icmp ne i64 %rest, 0
-br i1 %has_rest, label %tail, label %row_done
+br i1 %has_rest, label %tail, label %tail_done
 tail:
 {_tail(kernel) if has_tails else ""}
+br label %tail_done
+tail_done:
+{_moves(kernel, "write", written) if buffered else ""}
 br label %row_done
 row_done:
 %next_row = add i64 %row, 1
 %more_rows = icmp slt i64 %next_row, %end_row
-br i1 %more_rows, label %each_row, label %tile_done
+br i1 %more_rows, label %each_row, label %piece_done
+piece_done:
+%next_start = add i64 %start, %piece
+%more_pieces = icmp slt i64 %next_start, %end_column
+br i1 %more_pieces, label %each_piece, label %tile_done
 tile_done:
 %next_taken = add i64 %taken, 1
 %more_taken = icmp slt i64 %next_taken, %end_taken

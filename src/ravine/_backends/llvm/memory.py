@@ -1,11 +1,15 @@
-"""Moves one vector of an operand between memory and 32-bit lanes."""
+"""Moves one vector of an operand between memory and lanes of 16 or 32 bits."""
 
-from ravine._backends.llvm.builder import Builder, Value, constant
+from collections.abc import Sequence
+
+from ravine._backends.llvm.builder import Builder, Value
+from ravine._backends.llvm.shuffles import deinterleaved, interleaved
+from ravine._expressions.expr import Kind, is_4_bit
 from ravine._expressions.kernel import Access, Kernel, Operand
 
-BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "uint8": 8, "uint4": 4}
+BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "uint8": 8, "int4": 4, "uint4": 4}
 _NATIVE_FLOATS = {"float32": "float", "float16": "half"}
-_PREFETCH_BYTES = 512
+_PREFETCH_BYTES = 1024
 
 
 def is_vector(operand: Operand) -> bool:
@@ -14,73 +18,88 @@ def is_vector(operand: Operand) -> bool:
 
 
 class Memory:
-    """Where it pays, a vector holds its even elements first and then its odd ones.
+    """Shorts lie in the order of memory. Where it pays, a vector of 32-bit lanes holds its even elements
+    first and then its odd ones.
 
-    Two narrow neighbours are then read as one word and parted by shifts, which is faster than the
-    shuffles that widening them in order takes. Native floats would need those shuffles instead.
+    Two narrow neighbours are then one word, which shifts take apart faster than the shuffles that widening
+    them in order takes. Native floats and planes would need those shuffles instead.
     """
 
     def __init__(self, builder: Builder, kernel: Kernel, lanes: int) -> None:
         self._build, self._operands, self._lanes = builder, kernel.operands, lanes
-        dtypes = {operand.dtype for operand in kernel.operands if is_vector(operand) and operand.span == 1}
-        self._is_paired = "uint4" in dtypes or not dtypes & _NATIVE_FLOATS.keys()
-        # The element that each lane holds.
+        wide = [operand for operand in kernel.operands if is_vector(operand) and operand.span == 1]
+        needs_shuffles = any(operand.dtype in _NATIVE_FLOATS or operand.planes > 1 for operand in wide)
+        self._is_paired = any(is_4_bit(operand.dtype) for operand in wide) or not needs_shuffles
+        # The element that each 32-bit lane holds.
         self.order = [*range(0, lanes, 2), *range(1, lanes, 2)] if self._is_paired else list(range(lanes))
 
-    def _address(self, index: int) -> tuple[Value, int]:
-        """Where the operand's entries for this vector are, and how many there are."""
+    def as_high_half(self, x: Value, has_elements: bool = True) -> Value:
+        build = self._build
+        if not (self._is_paired and has_elements):
+            return build.binary("shl", build.cast("zext", x, "i32"), 16)
+        words = build.regrouped(x, "i32", x.lanes // 2)
+        return build.joined(build.binary("shl", words, 16), build.binary("and", words, -65536))
+
+    def high_half(self, x: Value, has_elements: bool = True) -> Value:
+        build = self._build
+        if not (self._is_paired and has_elements):
+            return build.cast("trunc", build.binary("lshr", x, 16), "i16")
+        even, odd = (build.regrouped(half, "i16", x.lanes) for half in build.halves(x))
+        return build.shuffle(even, (lane + (x.lanes if lane % 2 else 1) for lane in range(x.lanes)), odd)
+
+    def _addresses(self, index: int, vector: Value) -> list[Value]:
+        """Of the operand's entries for this vector: one run for each plane."""
         operand, start = self._operands[index], Value(f"%a{index}", "ptr")
         if not is_vector(operand):
-            return start, 1
-        lanes = self._lanes // operand.span
-        distance = self._build.binary("mul", Value("%vector", "i64"), lanes * BITS[operand.dtype] // 8)
-        return self._build.offset(start, distance), lanes
+            return [start]
+        size = self._lanes * BITS[operand.dtype] // 8
+        first = self._build.offset(start, vector, size * operand.planes)
+        return [self._build.offset(first, run * size) for run in range(operand.planes)]
 
-    def load(self, index: int) -> Value:
-        build, dtype = self._build, self._operands[index].dtype
-        address, lanes = self._address(index)
-        if self._operands[index].access is Access.EACH and lanes > 1:
-            for line in range(0, lanes * BITS[dtype] // 8, 64):
-                build.prefetch(build.offset(address, constant(_PREFETCH_BYTES + line, "i64")))
+    def load(self, index: int, vector: Value, kind: Kind = "float") -> list[Value]:
+        """Each plane."""
+        build, operand, addresses = self._build, self._operands[index], self._addresses(index, vector)
+        if operand.access is Access.EACH:
+            size = self._lanes * operand.planes * BITS[operand.dtype] // 8
+            for line in range(0, size, 64):
+                build.prefetch(build.offset(addresses[0], _PREFETCH_BYTES + line))
+        lanes = self._lanes if is_vector(operand) else 1
+        return deinterleaved(build, [self._read(at, operand.dtype, kind, lanes) for at in addresses])
+
+    def _read(self, address: Value, dtype: str, kind: Kind, lanes: int) -> Value:
+        build, bits, is_paired = self._build, BITS[dtype], self._is_paired and lanes > 1
         if dtype in _NATIVE_FLOATS:
             x = build.cast("fpext", build.load(address, _NATIVE_FLOATS[dtype], lanes), "float")
-            return build.shuffle(x, self.order) if self._is_paired and lanes > 1 else x
+            return build.shuffle(x, self.order) if is_paired else x
+        if dtype == "bfloat16":
+            x = build.load(address, "i16", lanes)
+            return x if kind == "short" else build.cast("bitcast", self.as_high_half(x, lanes > 1), "float")
+        extend, shift = ("zext", "lshr") if dtype.startswith("u") else ("sext", "ashr")
+        if bits == 8 and (kind == "short" or not is_paired):
+            return build.cast(extend, build.load(address, "i8", lanes), "i16" if kind == "short" else "i32")
+        words = build.cast(extend, build.load(address, f"i{2 * bits}", lanes // 2), "i32")
+        if kind == "short":
+            assert dtype == "uint4"
+            spread = build.binary("or", words, build.binary("shl", words, 12))
+            return build.regrouped(build.binary("and", spread, 0xF000F), "i16", lanes)
+        even = build.binary(shift, build.binary("shl", words, 32 - bits), 32 - bits)
+        return build.joined(even, build.binary(shift, words, bits))
 
-        bits, (extend, shift) = BITS[dtype], ("sext", "ashr") if dtype == "int8" else ("zext", "lshr")
-        if self._is_paired and lanes > 1:
-            words = build.cast(extend, build.load(address, f"i{2 * bits}", lanes // 2), "i32")
-            even = build.binary(shift, build.binary("shl", words, 32 - bits), 32 - bits)
-            halves = [self._from_stored(half, dtype) for half in (even, build.binary(shift, words, bits))]
-            return build.shuffle(halves[0], range(lanes), halves[1])
-        return self._from_stored(build.cast(extend, build.load(address, f"i{bits}", lanes), "i32"), dtype)
+    def store(self, index: int, vector: Value, planes: Sequence[Value]) -> None:
+        operand = self._operands[index]
+        planes = [self._build.widen(plane, self._lanes if is_vector(operand) else 1) for plane in planes]
+        for address, x in zip(self._addresses(index, vector), interleaved(self._build, planes), strict=True):
+            self._build.store(address, self._narrowed(x, operand.dtype))
 
-    def _from_stored(self, x: Value, dtype: str) -> Value:
-        return (
-            self._build.cast("bitcast", self._build.binary("shl", x, 16), "float")
-            if dtype == "bfloat16"
-            else x
-        )
-
-    def _to_stored(self, x: Value, dtype: str) -> Value:
-        return (
-            self._build.binary("lshr", self._build.cast("bitcast", x, "i32"), 16)
-            if dtype == "bfloat16"
-            else x
-        )
-
-    def store(self, index: int, x: Value) -> None:
-        build, dtype = self._build, self._operands[index].dtype
-        address, lanes = self._address(index)
-        x, bits, is_paired = build.widen(x, lanes), BITS[dtype], self._is_paired and lanes > 1
+    def _narrowed(self, x: Value, dtype: str) -> Value:
+        build, has_elements = self._build, x.lanes > 1
         if dtype in _NATIVE_FLOATS:
-            x = build.shuffle(x, map(self.order.index, range(lanes))) if is_paired else x
-            build.store(address, build.cast("fptrunc", x, _NATIVE_FLOATS[dtype]))
-        elif is_paired:
-            halves = (range(lanes // 2), range(lanes // 2, lanes))
-            even, odd = (self._to_stored(build.shuffle(x, half), dtype) for half in halves)
-            words = build.binary(
-                "or", build.binary("and", even, (1 << bits) - 1), build.binary("shl", odd, bits)
-            )
-            build.store(address, build.cast("trunc", words, f"i{2 * bits}"))
-        else:
-            build.store(address, build.cast("trunc", self._to_stored(x, dtype), f"i{bits}"))
+            x = build.shuffle(x, map(self.order.index, range(x.lanes))) if has_elements else x
+            return build.cast("fptrunc", x, _NATIVE_FLOATS[dtype])
+        if dtype == "bfloat16":
+            return self.high_half(build.cast("bitcast", x, "i32"), has_elements)
+        x = x if x.element == "i16" else self.high_half(build.binary("shl", x, 16), has_elements)
+        if is_4_bit(dtype):
+            words = build.binary("and", build.regrouped(x, "i32", x.lanes // 2), 0xF000F)
+            x = build.binary("or", words, build.binary("lshr", words, 12))
+        return build.cast("trunc", x, "i8")

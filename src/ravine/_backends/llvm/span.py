@@ -1,179 +1,236 @@
-"""Prints the inner loop: a kernel's instructions over a span of one row, a vector at a time."""
+"""Prints the inner loops: a kernel's instructions over a span of one row, a vector at a time."""
 
-from collections.abc import Sequence
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
 
-from ravine._backends.llvm.branches import Branches
 from ravine._backends.llvm.builder import Builder, Value, constant, integers
 from ravine._backends.llvm.memory import Memory
-from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel
+from ravine._backends.llvm.operations import TYPES, operation
+from ravine._backends.llvm.schedule import BEFORE_THE_LOOPS, Schedule
+from ravine._backends.llvm.shuffles import reduced
+from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel, Level
 
-_TYPES = {"float": "float", "int": "i32", "bool": "i1"}
-# No fused multiply-add: it would save 4% of a quantized step, and back ends could no longer be checked bit
-# for bit.
-_FLOAT_OPERATIONS = {
-    **{"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"},
-    **{"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq"},
-}
-_INTEGER_OPERATIONS = {
-    **{name: name for name in ("add", "sub", "mul", "and", "or", "xor", "shl")},
-    **{"mod": "urem", "shr": "lshr", "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq"},
-}
-_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "max": "smax", "min": "smin"}
-_CASTS = {"to_bits": "bitcast", "from_bits": "bitcast", "to_int": "fptosi", "to_float": "sitofp"}
-
-
-def _order(instructions: Sequence[Instruction]) -> list[int]:
-    """A block's maximum takes long to arrive, so the work that needs none goes between it and its users."""
-    early = {number for number, step in enumerate(instructions) if step.op in (*BLOCK_OPERATIONS, "load")}
-    for number in reversed(range(len(instructions))):
-        early.update(instructions[number].args if number in early else ())
-    late: set[int] = set()
-    for number, step in enumerate(instructions):
-        if any(arg in late or instructions[arg].op in BLOCK_OPERATIONS for arg in step.args):
-            late.add(number)
-    return sorted(range(len(instructions)), key=lambda number: (number in late, number not in early))
+_GROUP = 16  # blocks
+_BYTES = {"float": 4, "i32": 4, "i16": 2, "i1": 1}
+_FIRST, _GROUP_START = Value("%first", "i32"), Value("%group", "i64")
 
 
 class SpanPrinter:
     """`@span` takes a pointer for each operand, the scalars, a count of vectors, the first position,
-    and how many elements of each vector count in sums and block maxima."""
+    and how many elements of each vector count in sums and block maxima. A vector is a block, if there are any.
+    """
 
     def __init__(self, kernel: Kernel, lanes: int, has_tails: bool) -> None:
         self._kernel, self._lanes, self._has_tails = kernel, lanes, has_tails
-        self._build = Builder()
+        self._build, self._schedule = Builder(), Schedule(kernel)
         self._memory = Memory(self._build, kernel, lanes)
-        self._entry: list[str] = []
-        self._values: dict[int, Value] = {}
-        self._branches = Branches(kernel)
+        self._lines: dict[int, list[str]] = defaultdict(list)  # by phase
+        self._phase = BEFORE_THE_LOOPS
+        self._values: dict[tuple[int, int], Value] = {}  # by instruction and phase
+        self._planes: dict[Instruction, list[Value]] = {}
         self._running_sums: dict[int, Value] = {}
 
     def text(self) -> str:
-        build = self._build
-        for number in _order(self._kernel.instructions):
-            if number not in self._branches.in_arms:
-                self._value(number)
-        build.lines += [
-            "br label %again",
-            "again:",
-            "%next = add nuw i64 %vector, 1",
-            "%more = icmp ult i64 %next, %vectors",
-            "br i1 %more, label %loop, label %exit",
-            "exit:",
-        ]
-        for index, running in self._running_sums.items():
-            self._add_to(
-                index, build.call("vector.reduce.fadd", [constant(0, "float"), running], 1, "reassoc")
-            )
+        build, phases = self._build, self._schedule.phases
+        for number in sorted(range(len(phases)), key=phases.__getitem__):
+            if number not in self._schedule.sides:
+                with self._in(phases[number]):
+                    self._value(number)
+        with self._in(end := max(phases) + 2):
+            for index, slot in self._running_sums.items():
+                terms = [constant(0, "float"), build.load(slot, "float", self._lanes)]
+                self._add_to(index, build.call("vector.reduce.fadd", terms, 1, "reassoc"))
         pointers = "".join(f"ptr noalias %a{index}, " for index in range(len(self._kernel.operands)))
         arguments = f"{pointers}ptr noalias %scalars, i64 %vectors, i32 %first, i32 %counted"
+        longest = _GROUP if self._kernel.block > 1 else "%vectors"
         return "\n".join(
             [
                 *sorted(build.declarations),
                 f"define internal void @span({arguments}) #0 {{",
-                "entry:",
-                *self._entry,
-                "br label %loop",
-                "loop:",
-                "%vector = phi i64 [0, %entry], [%next, %again]",
-                *build.lines,
-                "ret void",
-                "}",
+                *("entry:", *self._lines[BEFORE_THE_LOOPS], "br label %each_group", "each_group:"),
+                "%group = phi i64 [0, %entry], [%next_group, %group_done]",
+                "%left = sub i64 %vectors, %group",
+                f"%count = call i64 @llvm.umin.i64(i64 %left, i64 {longest})",
+                *(line for phase in range(end - 1) for line in self._phase_lines(phase)),
+                *("br label %group_done", "group_done:", f"%next_group = add i64 %group, {longest}"),
+                "%more = icmp ult i64 %next_group, %vectors",
+                "br i1 %more, label %each_group, label %exit",
+                *("exit:", *self._lines[end], "ret void", "}"),
                 '!0 = !{!"branch_weights", i32 1, i32 100}',
             ]
         )
 
+    def _phase_lines(self, phase: int) -> list[str]:
+        if phase % 2 == 0:
+            return self._lines[phase]
+        return [
+            *(f"br label %before{phase}", f"before{phase}:", f"br label %loop{phase}", f"loop{phase}:"),
+            f"%index{phase} = phi i64 [0, %before{phase}], [%next{phase}, %again{phase}]",
+            f"%vector{phase} = add nuw i64 %group, %index{phase}",
+            *self._lines[phase],
+            *(f"br label %again{phase}", f"again{phase}:", f"%next{phase} = add nuw i64 %index{phase}, 1"),
+            f"%more{phase} = icmp ult i64 %next{phase}, %count",
+            *(f"br i1 %more{phase}, label %loop{phase}, label %after{phase}", f"after{phase}:"),
+        ]
+
+    @contextlib.contextmanager
+    def _in(self, phase: int) -> Iterator[None]:
+        before, self._phase, self._build.lines = self._phase, phase, self._lines[phase]
+        yield
+        self._phase, self._build.lines = before, self._lines[before]
+
+    @property
+    def _vector(self) -> Value:
+        return Value(f"%vector{self._phase}", "i64")
+
+    def _buffer(self, size: int) -> Value:
+        with self._in(BEFORE_THE_LOOPS):
+            return self._build.emit(f"alloca [{size} x i8], align 64", "ptr")
+
+    def _slot(self, buffer: Value, size: int) -> Value:
+        """This vector's, among those of the group."""
+        return self._build.offset(buffer, Value(f"%index{self._phase}", "i64"), size)
+
     def _value(self, number: int) -> Value:
-        if number not in self._values:
-            step = self._kernel.instructions[number]
-            if number in self._branches.choices:
-                self._branch(step.args[0])
+        """As the current phase sees it."""
+        step, made_in = self._kernel.instructions[number], self._schedule.phases[number]
+        phase = self._phase if self._phase % 2 and made_in != BEFORE_THE_LOOPS else made_in
+        if (number, phase) not in self._values:
+            if phase != made_in:
+                value = self._passed_on(self._values[number, made_in], made_in)
             else:
-                self._values[number] = self._instruction(step, list(map(self._value, step.args)))
-        return self._values[number]
+                value = self._branch(step) if number in self._schedule.branches else self._instruction(number)
+            self._values[number, phase] = value
+        return self._values[number, phase]
 
-    def _branch(self, condition: int) -> None:
-        """Works out only the side that this block takes, for all the choices that have this condition."""
-        build, branches, code = self._build, self._branches, self._kernel.instructions
-        choices = [number for number in branches.choices if code[number].args[0] == condition]
-        for number in branches.needed_before(condition):
-            self._value(number)
-        label, sides = f"choice{condition}", []
-        build.lines.append(f"br {self._value(condition)}, label %{label}.1, label %{label}.2, !prof !0")
+    def _passed_on(self, x: Value, phase: int) -> Value:
+        """Through a buffer. A load spreads a block's value over a vector for free, if it has 32 bits."""
+        build, size = self._build, _BYTES[x.element] * x.lanes if phase % 2 else 4
+        buffer = self._buffer(size * _GROUP)
+        with self._in(phase):
+            if phase % 2:
+                build.store(self._slot(buffer, size), x)
+            else:
+                words = x if x.element == "float" else build.cast("zext", x, "i32")
+                build.store(buffer, build.binary("mul", words, 0x10001) if x.element == "i16" else words)
+        if phase % 2:
+            return build.load(self._slot(buffer, size), x.element, x.lanes)
+        word = build.load(self._slot(buffer, size), words.element)
+        if x.element == "i16":
+            return build.regrouped(build.widen(word, self._lanes // 2), "i16", self._lanes)
+        return build.cast("trunc", word, x.element)
+
+    def _branch(self, step: Instruction) -> Value:
+        build, label, sides = self._build, self._build.fresh_name(), []
+        build.lines.append(f"br {self._value(step.args[0])}, label %{label}.1, label %{label}.2, !prof !0")
         for side in (1, 2):
+            known = dict(self._values)
             build.lines.append(f"{label}.{side}:")
-            sides.append(
-                [
-                    build.widen(self._value(code[n].args[side]), 1 if n in branches.uniform else self._lanes)
-                    for n in choices
-                ]
-            )
-            build.lines.append(f"br label %{label}")
+            x = build.widen(self._value(step.args[side]), self._lanes)
+            build.lines += [f"br label %{label}.{side}.end", f"{label}.{side}.end:", f"br label %{label}"]
+            sides.append(f"[{x.name}, %{label}.{side}.end]")
+            self._values = known
         build.lines.append(f"{label}:")
-        for number, taken, other in zip(choices, *sides, strict=True):
-            phi = f"phi {taken.type} [{taken.name}, %{label}.1], [{other.name}, %{label}.2]"
-            self._values[number] = build.emit(phi, taken.element, taken.lanes)
+        return build.emit(f"phi {x.type} {', '.join(sides)}", x.element, x.lanes)
 
-    def _instruction(self, step: Instruction, args: list[Value]) -> Value:
-        build, element = self._build, _TYPES[step.kind]
+    def _instruction(self, number: int) -> Value:
+        build, step, level = self._build, self._kernel.instructions[number], self._schedule.levels[number]
+        element, lanes = TYPES[step.kind], (1, _GROUP, self._lanes)[level]
+        if step.op in BLOCK_OPERATIONS:
+            return self._reduction(step)
+        args = list(map(self._value, step.args))
         match step.op:
             case "const":
                 return constant(step.value, element)
             case "scalar":
-                return build.load(
-                    build.offset(Value("%scalars", "ptr"), constant(4 * step.value, "i64")), element
-                )
+                return build.load(build.offset(Value("%scalars", "ptr"), step.value, 4), element)
             case "position":
-                passed = build.binary("mul", build.cast("trunc", Value("%vector", "i64"), "i32"), self._lanes)
-                first = build.widen(build.binary("add", passed, Value("%first", "i32")), self._lanes)
-                return build.binary("add", first, integers(self._memory.order))
+                return self._positions(self._vector, self._memory.order)
+            case "block_start":
+                return self._positions(_GROUP_START, [block * self._lanes for block in range(_GROUP)])
+            case "index_in_block":
+                return integers(range(lanes), "i16")
+            case "load" | "store" if level is Level.BLOCK:
+                return self._scales(step.value, *args)
             case "load":
-                return self._memory.load(step.value)
+                if (whole := step._replace(plane=0)) not in self._planes:
+                    self._planes[whole] = self._memory.load(step.value, self._vector, step.kind)
+                return self._planes[whole][step.plane]
             case "store":
-                self._memory.store(step.value, args[0])
+                self._memory.store(step.value, self._vector, args)
                 return args[0]
             case "sum":
-                return self._sum(step.value, build.widen(args[0], self._lanes))
-            case "block_max":
-                return build.call("vector.reduce.smax", [self._counted(args[0])], 1)
-            case "block_count":
-                mask = build.emit(f"bitcast {self._counted(args[0])} to i{self._lanes}", f"i{self._lanes}")
-                return build.call("ctpop", [build.cast("zext", mask, "i32")], 1)
-        lanes = max(arg.lanes for arg in args)
-        return self._operation(step.op, element, [build.widen(arg, lanes) for arg in args])
+                return self._sum(step.value, build.widen(args[0], lanes))
+            case "high_half":
+                return self._memory.high_half(build.widen(args[0], lanes), level is Level.ELEMENT)
+            case "as_high_half":
+                return self._memory.as_high_half(build.widen(args[0], lanes), level is Level.ELEMENT)
+        return operation(build, step.op, element, [build.widen(arg, lanes) for arg in args])
 
-    def _operation(self, op: str, element: str, args: list[Value]) -> Value:
-        build, x = self._build, args[0]
-        if op in _CASTS:
-            return build.cast(_CASTS[op], x, element)
-        if op in _INTRINSICS:
-            return build.call(_INTRINSICS[op], args, x.lanes)
-        if op == "where":
-            return build.select(*args)
-        if op == "sign":
-            one = build.call("copysign", [constant(1, "float", x.lanes), x], x.lanes)
-            return build.select(build.binary("fcmp one", x, 0, "i1"), one, constant(0, "float", x.lanes))
-        operations = _FLOAT_OPERATIONS if x.element == "float" else _INTEGER_OPERATIONS
-        return build.binary(operations[op], x, args[1], element)
+    def _positions(self, vector: Value, offsets: list[int]) -> Value:
+        build = self._build
+        first = build.binary(
+            "add", build.binary("mul", build.cast("trunc", vector, "i32"), self._lanes), _FIRST
+        )
+        return build.binary("add", build.widen(first, len(offsets)), integers(offsets))
+
+    def _scales(self, index: int, new: Value | None = None) -> Value:
+        """Loads or stores the group's. Its last blocks may lie past the end of the row."""
+        build, buffer, label = self._build, self._buffer(2 * _GROUP), self._build.fresh_name()
+        stored = build.offset(Value(f"%a{index}", "ptr"), _GROUP_START, 2)
+        if new:
+            bits = build.cast("bitcast", build.widen(new, _GROUP), "i32")
+            build.store(buffer, self._memory.high_half(bits, False))
+        target, source = (stored, buffer) if new else (buffer, stored)
+        size = build.binary("mul", Value("%count", "i64"), 2)
+        is_short = build.binary("icmp ult", size, 2 * _GROUP, "i1")
+        build.lines.append(f"br {is_short}, label %{label}.short, label %{label}.whole, !prof !0")
+        for side, length in (("short", size), ("whole", constant(2 * _GROUP, "i64"))):
+            copy = f"call void @llvm.memcpy.p0.p0.i64({target}, {source}, {length}, i1 false)"
+            build.lines += [f"{label}.{side}:", copy, f"br label %{label}"]
+        build.lines.append(f"{label}:")
+        return new or build.cast(
+            "bitcast", self._memory.as_high_half(build.load(buffer, "i16", _GROUP), False), "float"
+        )
+
+    def _reduction(self, step: Instruction) -> Value:
+        build, op = self._build, "max" if step.op == "block_max" else "add"
+
+        def combine(x: Value, y: Value) -> Value:
+            return operation(build, op, x.element, [x, y])
+
+        with self._in(self._phase - 1):
+            x = self._counted(self._value(step.args[0]))
+            x = build.cast("zext", x, "i32") if op == "add" else x
+            x = combine(*build.halves(x)) if x.lanes > _GROUP else x
+            buffer = self._buffer(_GROUP * (size := _GROUP * _BYTES[x.element]))
+            build.store(self._slot(buffer, size), x)
+        blocks = [build.load(build.offset(buffer, block, size), x.element, _GROUP) for block in range(_GROUP)]
+        return reduced(build, blocks, combine)
 
     def _counted(self, x: Value) -> Value:
         """Zero in the lanes past the end of a row."""
         build, x = self._build, self._build.widen(x, self._lanes)
         if not self._has_tails:
             return x
-        counted = build.widen(Value("%counted", "i32"), self._lanes)
-        counts = build.binary("icmp slt", integers(self._memory.order), counted, "i1")
-        return build.select(counts, x, constant(0, x.element, self._lanes))
+        order = integers(range(self._lanes), "i16") if x.element == "i16" else integers(self._memory.order)
+        counted = build.widen(build.cast("trunc", Value("%counted", "i32"), order.element), self._lanes)
+        return build.select(
+            build.binary("icmp slt", order, counted, "i1"), x, constant(0, x.element, x.lanes)
+        )
 
     def _add_to(self, index: int, x: Value) -> Value:
-        self._memory.store(index, self._build.binary("fadd", self._memory.load(index), x))
+        (old,) = self._memory.load(index, self._vector)
+        self._memory.store(index, self._vector, [self._build.binary("fadd", old, x)])
         return x
 
     def _sum(self, index: int, x: Value) -> Value:
         if self._kernel.operands[index].access is Access.COLUMN:
             return self._add_to(index, x)
-        build, slot = self._build, Value(f"%sum{index}", "ptr")
-        self._entry += [f"{slot.name} = alloca {x.type}", f"store {x.type} zeroinitializer, {slot}"]
-        term = self._counted(x)
-        self._running_sums[index] = build.binary("fadd", build.load(slot, "float", self._lanes), term)
-        build.store(slot, self._running_sums[index])
+        build = self._build
+        slot = self._running_sums[index] = self._buffer(4 * self._lanes)
+        with self._in(BEFORE_THE_LOOPS):
+            build.store(slot, constant(0, "float", self._lanes))
+        build.store(slot, build.binary("fadd", build.load(slot, "float", self._lanes), self._counted(x)))
         return x

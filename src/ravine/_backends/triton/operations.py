@@ -11,6 +11,7 @@ POINTEES = {
     "float16": "tl.float16",
     "int8": "tl.int8",
     "uint8": "tl.uint8",
+    "int4": "tl.int8",
     "uint4": "tl.uint8",
 }
 _AS_FLOAT, _AS_INT, _AS_UNSIGNED = (
@@ -20,7 +21,8 @@ _OPERATIONS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
-    # Triton's `/` is approximate, as is `tl.sqrt`.
+    "fma": "tl.fma({0}, {1}, {2})",
+    "neg": "{0} * -1.0",
     "div": "tl.div_rn({0}, {1})",
     "sqrt": "root({0})",
     "mod": f"({{0}}{_AS_UNSIGNED} % {{1}}{_AS_UNSIGNED}){_AS_INT}",
@@ -42,9 +44,10 @@ _OPERATIONS = {
     "to_int": "{0}.to(tl.int32)",
     "to_float": "{0}.to(tl.float32)",
 }
+_APPROXIMATE = {"div": "{0} / {1}", "sqrt": "tl.sqrt({0})"}
 
 
-def expression(step: Instruction) -> str:
+def expression(step: Instruction, is_low_precision: bool) -> str:
     """Instruction number n's value is called `vn`."""
     if step.op == "const":
         # As bits: Triton would make a literal outside fp32's normal range an fp64.
@@ -54,7 +57,8 @@ def expression(step: Instruction) -> str:
     elif step.op == "scalar":
         word = f"tl.load(own_scalars + {step.value:d})"
     else:
-        return _OPERATIONS[step.op].format(*(f"v{arg}" for arg in step.args))
+        operations = _OPERATIONS | _APPROXIMATE if is_low_precision else _OPERATIONS
+        return operations[step.op].format(*(f"v{arg}" for arg in step.args))
     return word + _AS_FLOAT if step.kind == "float" else word
 
 

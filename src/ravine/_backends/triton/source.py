@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ravine._backends.interface import Integers
+from ravine._backends.rewriting import contracted, without_shorts
 from ravine._backends.tables import Field
 from ravine._backends.tiles import SHORTEST_ROW, Tile
 from ravine._backends.triton.operations import POINTEES, expression, narrowed, widened
 from ravine._backends.triton.shifts import entries_per_vector, shifted
+from ravine._expressions.expr import is_4_bit
 from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel
 
 VECTOR = 8  # neighbours that a thread takes: 128 bits of bf16
@@ -68,7 +70,7 @@ def _levels(kernel: Kernel) -> list[int]:
     for step in kernel.instructions:
         if step.op == "load":
             levels.append(_LEVELS.get(kernel.operands[step.value].access, _BY_ELEMENT))
-        elif step.op in ("position", "store", "sum", *BLOCK_OPERATIONS):
+        elif step.op in ("position", "block_start", "index_in_block", "store", "sum", *BLOCK_OPERATIONS):
             levels.append(_BY_ELEMENT)
         else:
             levels.append(max((levels[arg] for arg in step.args), default=_UNIFORM))
@@ -81,7 +83,9 @@ def _pointer(kernel: Kernel, index: int, address: str) -> str:
 
 def _vectors(kernel: Kernel) -> list[int]:
     """The operands that a thread reads or writes several entries of."""
-    return [i for i, operand in enumerate(kernel.operands) if operand[1:] == (Access.EACH, 1)]
+    if any(operand.planes > 1 for operand in kernel.operands):
+        return []
+    return [index for index, operand in enumerate(kernel.operands) if operand.is_full_size]
 
 
 def _overwrites(kernel: Kernel) -> list[str]:
@@ -96,6 +100,7 @@ class _Path(NamedTuple):
     rows: int
     columns: int
     is_aligned: bool
+    has_transposed: bool = False
 
     @property
     def unit(self) -> int:
@@ -112,7 +117,7 @@ class _Path(NamedTuple):
         within = f"tl.arange(0, {block // span})[None, None, :]"
         return f"(tl.arange(0, {blocks})[None, :, None] * {block // span} + {within})"
 
-    def _place(self, index: int) -> str:
+    def _place(self, index: int, plane: int = 0) -> str:
         """The addresses of the patch's entries in an operand."""
         operand = self.kernel.operands[index]
         if operand.access is Access.ROW:
@@ -121,38 +126,44 @@ class _Path(NamedTuple):
             return f"p{index} + matrix * columns + first_column + column"
         if operand.access is Access.TENSOR:
             return f"p{index} + tl.full({self.shape}, 0, tl.int32)"
-        span = 2 if operand.dtype == "uint4" else operand.span
-        return f"p{index} + units * {self.unit // span} + {self._lanes(span)}"
+        span, planes = operand.per_entry, operand.planes
+        first, offset = f"units * {self.unit // span * planes}", f"{self._lanes(span)} * {planes} + {plane}"
+        if self.has_transposed and index in (self.kernel.gradient, self.kernel.weight):
+            # One 64-bit division for each row, and 32-bit ones for its elements.
+            within = f"((({first} % slab).to(tl.int32) + {offset}) % slab)"
+            offset += f" - {within} + {within} % taps * channels + {within} // taps"
+        return f"p{index} + {first} + ({offset})"
 
     @property
     def _may_end_in_a_block(self) -> bool:
         return self.kernel.block > 1 and not self.is_aligned
 
     def _mask(self, index: int) -> str:
-        dtype, access, span = self.kernel.operands[index]
+        dtype, access, span, _ = self.kernel.operands[index]
         if not self._may_end_in_a_block or span > 1 or access is not Access.EACH:
             return "inside"
         return (
-            f"inside & (across * {self.unit} + {self._lanes(2)} * 2 < width)" if dtype == "uint4" else "each"
+            f"inside & (across * {self.unit} + {self._lanes(2)} * 2 < width)" if is_4_bit(dtype) else "each"
         )
 
-    def _load(self, number: int, index: int) -> Iterator[str]:
-        dtype, access, _ = self.kernel.operands[index]
+    def _load(self, number: int, index: int, plane: int) -> Iterator[str]:
+        dtype, access, *_ = self.kernel.operands[index]
         mask = {Access.ROW: "in_rows", Access.COLUMN: "in_columns"}.get(access) or self._mask(index)
-        yield f"v{number} = " + widened(f"tl.load({self._place(index)}, {mask})", dtype)
+        yield f"v{number} = " + widened(f"tl.load({self._place(index, plane)}, {mask})", dtype)
         if self.is_aligned and index == self.kernel.gradient:
             place = f"{self._place(index)} + {entries_per_vector(dtype)}"
             yield f"following = tl.load({place}, inside & (tl.full((1, 1, 1), 0, tl.int32) != shift))"
-        if dtype == "uint4":
-            yield f"v{number} = tl.reshape(tl.join(v{number} & 15, v{number} >> 4), {self.shape})"
+        if is_4_bit(dtype):
+            low = f"v{number} & 15" if dtype == "uint4" else f"v{number} << 28 >> 28"
+            yield f"v{number} = tl.reshape(tl.join({low}, v{number} >> 4), {self.shape})"
 
-    def _store(self, index: int, value: str) -> Iterator[str]:
+    def _store(self, index: int, value: str, plane: int) -> Iterator[str]:
         dtype = self.kernel.operands[index].dtype
-        if dtype == "uint4":
+        if is_4_bit(dtype):
             pairs = (*self.shape[:2], self.shape[2] // 2, 2)
             yield f"low, high = tl.split(tl.reshape(tl.broadcast_to({value}, {self.shape}), {pairs}))"
-            value = "(low | (high << 4))"
-        yield f"tl.store({self._place(index)}, {narrowed(value, dtype)}, {self._mask(index)})"
+            value = "((low & 15) | (high << 4))"
+        yield f"tl.store({self._place(index, plane)}, {narrowed(value, dtype)}, {self._mask(index)})"
 
     def _sum(self, index: int, value: str) -> Iterator[str]:
         mask = "each" if self._may_end_in_a_block else "inside"
@@ -166,13 +177,19 @@ class _Path(NamedTuple):
     def _instruction(self, number: int, step: Instruction) -> Iterable[str]:
         match step.op:
             case "load":
-                return self._load(number, step.value)
+                return self._load(number, step.value, step.plane)
             case "store":
-                return self._store(step.value, f"v{step.args[0]}")
+                stores = (self._store(step.value, f"v{arg}", plane) for plane, arg in enumerate(step.args))
+                return itertools.chain(*stores)
             case "sum":
                 return self._sum(step.value, f"v{step.args[0]}")
             case "position":
                 return [f"v{number} = position + row * row_stride + column"]
+            case "block_start":
+                first = f"across * {self.unit} + {self._lanes(step.value)} * {step.value}"
+                return [f"v{number} = position + row * row_stride + {first}"]
+            case "index_in_block":
+                return [f"v{number} = tl.arange(0, {self.kernel.block})[None, None, :]"]
             case "block_max" | "block_count":
                 terms, reducer = (
                     f"v{step.args[0]}.to(tl.int32)",
@@ -183,7 +200,7 @@ class _Path(NamedTuple):
                     f"v{number} = tl.reduce(tl.broadcast_to({terms}, {self.shape}), 2, {reducer}, "
                     "keep_dims=True)"
                 ]
-        return [f"v{number} = {expression(step)}"]
+        return [f"v{number} = {expression(step, self.kernel.is_low_precision)}"]
 
     def _instructions(self, level: int, phase: int) -> Iterator[str]:
         for number, (step, own) in enumerate(
@@ -286,6 +303,9 @@ def _prologue(kernel: Kernel) -> Iterator[str]:
     yield f"row_stride = tl.load(own + {Field.ROW_STRIDE:d}).to(tl.int32)"
     yield f"position = tl.load(own + {Field.FIRST_POSITION:d}) + first_row * row_stride + first_column"
     yield "position = position.to(tl.int32)"
+    for field in (Field.CHANNELS, Field.TAPS):
+        yield f"{field.name.lower()} = tl.load(own + {field:d}).to(tl.int32)"
+    yield "slab = channels * taps"
     yield "start = first_row * columns + first_column"
     yield "stride = tl.where(height > 1, columns, 0)"
     for index in range(len(kernel.operands)):
@@ -295,12 +315,13 @@ def _prologue(kernel: Kernel) -> Iterator[str]:
             entry = f"tl.load({_pointer(kernel, step.value, f'a{step.value}')})"
             yield f"v{number} = {widened(entry, kernel.operands[step.value].dtype)}"
         elif level == _UNIFORM:
-            yield f"v{number} = {expression(step)}"
+            yield f"v{number} = {expression(step, kernel.is_low_precision)}"
 
 
-def _paths(kernel: Kernel, widths: tuple[int, ...], patch: int) -> Iterator[str]:
-    if not _vectors(kernel):  # such as a stage with one value a tensor
-        yield from _Path(kernel, 1, widths[-1] if has_rows(kernel) else SHORTEST_ROW, False).lines()
+def _paths(kernel: Kernel, widths: tuple[int, ...], patch: int, has_transposed: bool) -> Iterator[str]:
+    if not _vectors(kernel):  # such as a stage with one value a tensor, or with a thread for each filter
+        columns = widths[-1] if has_rows(kernel) else patch // VECTOR
+        yield from _Path(kernel, 1, columns, False, has_transposed).lines()
         return
     if kernel.gradient is not None:
         entry_bytes = 16 // entries_per_vector(kernel.operands[kernel.gradient].dtype)
@@ -308,6 +329,7 @@ def _paths(kernel: Kernel, widths: tuple[int, ...], patch: int) -> Iterator[str]
     addresses = " | ".join([f"a{index}" for index in _vectors(kernel) if index != kernel.gradient] or ["0"])
     unit = max(VECTOR, kernel.block)
     yield f"is_odd = (((start | stride | width) & {unit - 1}) | (({addresses}) & 15)) != 0"
+    yield from ["is_odd = is_odd | (taps > 1)"] * has_transposed
     yield "path = is_odd.to(tl.int32)" + "".join(f" + 2 * (width > {w}).to(tl.int32)" for w in widths[:-1])
     # Scalar accesses need more registers, and the neediest path sets the number for all.
     odd = patch // 2 if kernel.block == 1 else patch // 4
@@ -315,10 +337,13 @@ def _paths(kernel: Kernel, widths: tuple[int, ...], patch: int) -> Iterator[str]
         yield f"if path == {2 * number}:"
         yield from _indented(_Path(kernel, patch // width, width, True).lines())
         yield f"if path == {2 * number + 1}:"
-        yield from _indented(_Path(kernel, max(odd // width, 1), min(width, max(odd, STRIP)), False).lines())
+        yield from _indented(
+            _Path(kernel, max(odd // width, 1), min(width, max(odd, STRIP)), False, has_transposed).lines()
+        )
 
 
-def source(kernel: Kernel, widths: tuple[int, ...], patch: int) -> str:
+def source(kernel: Kernel, widths: tuple[int, ...], patch: int, has_transposed: bool = False) -> str:
     """Defines `ravine_stage`, given `tl`, `root`, `add` and `larger`. No user's text gets in."""
-    body = _indented([*_prologue(kernel), *_paths(kernel, widths, patch)])
+    kernel = without_shorts(contracted(kernel))
+    body = _indented([*_prologue(kernel), *_paths(kernel, widths, patch, has_transposed)])
     return "\n".join(["def ravine_stage(tiles, tensors, scalars, first_tile, first_tensor):", *body, ""])
