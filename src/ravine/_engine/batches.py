@@ -59,6 +59,10 @@ class MatrixState:
     def __contains__(self, name: str) -> bool:
         return name in self._items[0].member.layout.matrix_states
 
+    def is_rounded(self, name: str) -> bool:
+        """Whether this state is kept in fewer bits than the batch has."""
+        return self._held(self._items[0], name).parts[0].itemsize < self._items[0].tensor.itemsize
+
     def __getitem__(self, name: str) -> Tensor:
         layout, like, stacks = self._items[0].member.layout.of(name), self._items[0].tensor, []
         for item in self._items:

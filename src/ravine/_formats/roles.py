@@ -42,17 +42,18 @@ NEVER_NEGATIVE = (Role.SQUARES, Role.ACCUMULATOR, Role.PEAK)
 
 
 class Use(enum.Enum):
-    """What a rule does with a signed state. That decides which of its rounding errors reach the weights."""
+    """What a rule does with a state. That decides which of its rounding errors reach the weights."""
 
     PLAIN = enum.auto()
     OVER_ROOT = enum.auto()  # It is divided by the root of the rule's quantized second moment.
     DIVIDED = enum.auto()  # by any other state, so a small value must not be rounded up to a large one
+    COMPOUNDED = enum.auto()  # A second moment goes into another, which would multiply up its errors.
     IN_MATRIX = enum.auto()  # Orthogonalising it lifts the errors' directions with the small true ones.
 
 
 def _quantized(role: Role, use: Use, wants_4_bits: bool, block: int) -> Format:
     match role, use, wants_4_bits:
-        case Role.SQUARES, _, True:
+        case Role.SQUARES, Use.PLAIN, True:
             return Powers(block)
         case Role.SQUARES | Role.ACCUMULATOR, _, _:
             return Logarithmic(False, block)

@@ -44,9 +44,9 @@ def _new_basis(side: str, basis: Tensor, state: MatrixState) -> Tensor:
     squares do."""
     factor = state[side].nan_to_num(0, 0, 0)
     if state.count == 1:
-        basis = torch.linalg.eigh(factor / factor.abs().amax((1, 2), keepdim=True).clamp(min=1e-30))[1].flip(
-            2
-        )
+        scaled = factor / factor.abs().amax((1, 2), keepdim=True).clamp(min=1e-30)
+        scaled.diagonal(dim1=1, dim2=2).add_(1e-6)  # LAPACK may not converge on rows of zeros.
+        basis = torch.linalg.eigh(scaled)[1].flip(2)
     else:
         product = factor @ basis
         order = (product * basis).sum(1, keepdim=True).argsort(descending=True, stable=True).expand_as(basis)
@@ -67,6 +67,12 @@ def _adam_in_eigenbasis(grad: Tensor, group: Mapping[str, Any], state: MatrixSta
         m = _rotated(m, bases, back=True)
         bases = {side: _new_basis(side, basis, state) for side, basis in bases.items()}
         m = _rotated(m, bases)
+        if state.is_rounded("exp_avg"):
+            # Its rounding errors have leaked into directions that have no second moment. So hold it to the
+            # largest step that Adam can take.
+            most = max(1, (1 - group["betas"][0]) / (1 - group["betas"][1]) ** 0.5)
+            limit = most * (state["exp_avg_sq"].sqrt() + group["eps"])
+            m = m.clamp(-limit, limit)
     root = (1 - group["betas"][1] ** state.count) ** 0.5
     return _rotated(
         adam_in_torch(_rotated(grad, bases), m, group["betas"], group["eps"] * root, state), bases, back=True
