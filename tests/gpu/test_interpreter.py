@@ -148,6 +148,23 @@ def test_captured_launches_replay_with_new_counts_lr_and_noise(name, storage, mo
     assert_replays_equal_steps("cpu", name, storage, capture, steps=4, backend="triton")
 
 
+class OnDevice(torch.Tensor):
+    is_cpu = False  # so the host does not read it
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+@pytest.mark.usefixtures("untried")
+def test_an_lr_on_the_device_does_not_outlast_its_step():
+    def trained(backend):
+        optimizer = ravine.Lion(weights([(37,)]), backend=backend)
+        for step, lr in enumerate([0.001, 0.001, torch.tensor(0.5).as_subclass(OnDevice), 0.001]):
+            optimizer.param_groups[0]["lr"] = lr
+            train(optimizer, [step])
+        return params_of(optimizer)
+
+    assert_equal(trained("triton"), trained("eager"))
+
+
 def test_cpu_tensors_need_the_interpreter(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(ValueError, match="TRITON_INTERPRET=1"):

@@ -76,7 +76,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class Uploads:
-    """Small arrays on a device, each uploaded again only when it has changed."""
+    """Small arrays on a device, each uploaded again only when it has changed. Never write to one."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._device_type = device, device.type

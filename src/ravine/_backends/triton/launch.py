@@ -19,6 +19,8 @@ class TableRun:
     def __call__(self, first: int, end: int, on_device: Mapping[int, Tensor]) -> None:
         tables = self._tables
         scalars = self._upload("scalars", tables.scalars[first:end])
+        if on_device:  # An upload is handed out again for the same numbers, so it must keep them.
+            scalars = scalars.clone()
         for index, value in on_device.items():
             is_float = tables.scalar_columns[index].dtype.kind == "f"
             (scalars.view(torch.float32) if is_float else scalars)[:, index].copy_(value)
