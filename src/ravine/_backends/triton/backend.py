@@ -9,14 +9,13 @@ import triton
 
 from ravine._backends.interface import BackendUnavailableError
 from ravine._backends.tables import Run, TableBackend, Tables
-from ravine._backends.triton import build
+from ravine._backends.triton import build, trial
 from ravine._backends.triton.launch import TableRun
-from ravine._backends.triton.source import STRIP, Tuning, has_rows, patch_widths, source
-from ravine._backends.triton.trial import Trial
+from ravine._backends.triton.source import Tuning
+from ravine._backends.triton.variant import Variant, widest_tile
 from ravine._expressions.kernel import Kernel
 
 _OLDEST_TRITON = (3, 6)
-_Variant = tuple[Kernel, tuple[int, ...], torch.device]
 
 
 @contextlib.contextmanager
@@ -34,44 +33,54 @@ def _unavailable_on_failure() -> Iterator[None]:
         ) from error
 
 
-class _Untried(TableBackend):
-    """Launches kernels as they come. This is what a trial tries."""
-
+class _Tiled(TableBackend):
     name = "triton"
     writes_partials = True
 
     def __init__(self, tuning: Tuning) -> None:
         self.tuning, self.tile_size = tuning, tuning.patches * tuning.patch
-        self._launchers: dict[_Variant, build.Launcher] = {}
 
     def widest_tile(self, kernel: Kernel) -> int:
-        return STRIP if has_rows(kernel) else self.tile_size
+        return widest_tile(kernel, self.tuning)
+
+
+class _OnTrial(_Tiled):
+    """Runs one kernel with the launcher that it is given, whichever variant the scratch tensors would get."""
+
+    def __init__(self, owner: "TritonBackend", kernel: Kernel, launcher: build.Launcher) -> None:
+        super().__init__(owner.tuning)
+        self._owner, self._kernel, self._launcher = owner, kernel, launcher
 
     def prepare(self, kernel: Kernel, tables: Tables, device: torch.device) -> Run:
-        variant = kernel, patch_widths(kernel, tables.tiles, self.tuning.patch), device
-        if variant not in self._launchers:
-            text = source(*variant[:2], self.tuning.patch)
-            is_gpu = device.type == "cuda"
-            self._launchers[variant] = (
-                build.for_gpu(text, device, self.tuning) if is_gpu else build.for_interpreter(text)
-            )
-        return TableRun(self._launchers[variant], tables, device)
+        if kernel is self._kernel:
+            return TableRun(self._launcher, tables, device)
+        # This adds up the trial's partial sums. It gets a trial of its own before it meets real ones.
+        adder = Variant.of(kernel, tables.tiles, self.tuning)
+        return TableRun(self._owner.launcher(adder, device), tables, device)
 
 
-class TritonBackend(_Untried):
+class TritonBackend(_Tiled):
     def __init__(self, tuning: Tuning = Tuning()) -> None:  # noqa: B008
         super().__init__(tuning)
         if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
             raise BackendUnavailableError(f"it needs Triton 3.6 or later, not {triton.__version__}")
-        self._untried = _Untried(tuning)
-        self._faults: dict[_Variant, str | None] = {}
+        self._launchers: dict[tuple[Variant, torch.device], build.Launcher] = {}
+        self._faults: dict[tuple[Variant, torch.device], str | None] = {}
         self._lock = threading.Lock()  # Each GPU's backward hooks run on a thread of their own.
 
-    def _fault(self, variant: _Variant) -> str | None:
-        kernel, widths, device = variant
+    def launcher(self, variant: Variant, device: torch.device) -> build.Launcher:
+        """Built once, so the one that passes a trial is the one that runs."""
+        if (variant, device) not in self._launchers:
+            text, is_gpu = variant.source(), device.type == "cuda"
+            self._launchers[variant, device] = (
+                build.for_gpu(text, device, self.tuning) if is_gpu else build.for_interpreter(text)
+            )
+        return self._launchers[variant, device]
+
+    def _fault(self, variant: Variant, device: torch.device) -> str | None:
         try:
             with _unavailable_on_failure():
-                Trial(kernel, widths, self.tuning.patch).check(self._untried, device)
+                trial.check(variant, _OnTrial(self, variant.kernel, self.launcher(variant, device)), device)
         except BackendUnavailableError as error:
             return str(error)
         return None
@@ -81,10 +90,10 @@ class TritonBackend(_Untried):
             raise BackendUnavailableError(
                 "it runs on CUDA and ROCm tensors, or with TRITON_INTERPRET=1 on CPU tensors instead"
             )
-        variant = kernel, patch_widths(kernel, tables.tiles, self.tuning.patch), device
+        variant = Variant.of(kernel, tables.tiles, self.tuning)
         with self._lock:
-            if variant not in self._faults:
-                self._faults[variant] = self._fault(variant)
-            if fault := self._faults[variant]:
+            if (variant, device) not in self._faults:
+                self._faults[variant, device] = self._fault(variant, device)
+            if fault := self._faults[variant, device]:
                 raise BackendUnavailableError(fault)
-            return self._untried.prepare(kernel, tables, device)
+            return TableRun(self.launcher(variant, device), tables, device)

@@ -1,6 +1,6 @@
 """Compares a compiled kernel with the eager back end on scratch tensors, before it meets real ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -9,23 +9,26 @@ from torch import Tensor
 from ravine._backends.devices import denormals_kept, upload
 from ravine._backends.eager.backend import EagerBackend
 from ravine._backends.interface import Active, Backend, BackendUnavailableError, Tensors
+from ravine._backends.triton.agreement import suspects
 from ravine._backends.triton.source import VECTOR, has_rows
+from ravine._backends.triton.variant import Variant
 from ravine._expressions.kernel import Access, Grid, Kernel
 
 _CPU = torch.device("cpu")
 _MARGIN = 32  # entries around each tensor, which must not change
 # At some positions, state is denormal and so is the gradient's square. Devices differ most there.
 _TINY_EVERY, _TINY_GRADIENT, _DENORMAL = 7, 1e-20, 1e-39
-_SUM_TOLERANCE = 1e-4  # of the largest sum, since the order of addition differs
+_DRAWS = 3
 
 
-def _grids(kernel: Kernel, widths: Sequence[int], patch: int) -> list[Grid]:
+def _grids(variant: Variant) -> list[Grid]:
     """For each width, with a patch that is only partly filled: one that is aligned, one that is so but for
     its gradient, and an odd one."""
+    kernel, patch = variant.kernel, variant.patch
     if any(kernel.operands[index].access is Access.TENSOR for index in kernel.targets("store")):
         return [Grid(1, 1, 1)] * 3
     unit, grids = max(kernel.block, VECTOR), []
-    for width in widths:
+    for width in variant.widths:
         if width == patch:
             shapes = [
                 (1, 1, 2 * patch + unit),
@@ -33,10 +36,8 @@ def _grids(kernel: Kernel, widths: Sequence[int], patch: int) -> list[Grid]:
             ]
         else:
             rows, matrices = patch // width, 1 + has_rows(kernel)
-            shapes = [
-                (matrices, rows + 1, width),
-                (1, rows // 2 + 1, max(width - kernel.block, kernel.block)),
-            ]
+            short = width - kernel.block * (width > 2 * kernel.block)  # too long for a narrower path
+            shapes = [(matrices, rows + 1, width), (1, rows // 2 + 1, short)]
         grids += [Grid(*shape, first=12345, row_stride=shape[2] + unit) for shape in (shapes[0], *shapes)]
     return grids
 
@@ -45,7 +46,7 @@ def _under_a_root(kernel: Kernel) -> set[int]:
     """These operands stay positive: processors differ in the bits of a NaN, and so in its code."""
     needed: set[int] = set()
     for number, step in reversed(list(enumerate(kernel.instructions))):
-        if step.op == "sqrt" or number in needed:
+        if "sqrt" in step.op or number in needed:
             needed.update(step.args)
     return {kernel.instructions[n].value for n in needed if kernel.instructions[n].op == "load"}
 
@@ -53,9 +54,10 @@ def _under_a_root(kernel: Kernel) -> set[int]:
 class Trial:
     """Random operands for every path of a kernel. It leaves torch's generators alone."""
 
-    def __init__(self, kernel: Kernel, widths: Sequence[int], patch: int) -> None:
-        self._kernel, self._grids = kernel, _grids(kernel, widths, patch)
-        random, positive = np.random.default_rng(0), _under_a_root(kernel)
+    def __init__(self, variant: Variant, seed: int) -> None:
+        kernel = variant.kernel
+        self._kernel, self._grids = kernel, _grids(variant)
+        random, positive = np.random.default_rng(seed), _under_a_root(kernel)
         self._scalars = random.uniform(0.1, 0.9, (len(kernel.scalars), len(self._grids)))
         is_integer = np.array([kind == "int" for kind in kernel.scalars], bool)
         self._scalars[is_integer] = np.floor(self._scalars[is_integer] * 2**31)
@@ -67,11 +69,10 @@ class Trial:
                 start = (end // _MARGIN + 2) * _MARGIN + (0, 3 * (index == kernel.gradient), 1)[member % 3]
                 spans.append(slice(start, end := start + operand.entries(grid)))
             if "int" in operand.dtype:
-                top = 128 if operand.dtype == "int8" and index in positive else 256
-                dtype = torch.int8 if operand.dtype == "int8" else torch.uint8
-                buffer = torch.from_numpy(random.integers(top, size=end + _MARGIN, dtype=np.uint8)).view(
-                    dtype
-                )
+                codes = random.integers(256, size=end + _MARGIN, dtype=np.uint8)
+                if index in positive:
+                    codes &= {"int8": 0x7F, "int4": 0x77}.get(operand.dtype, 0xFF)
+                buffer = torch.from_numpy(codes if operand.dtype[0] == "u" else codes.view(np.int8))
             else:
                 signs = random.choice([1] if index in positive else [-1, 1], end + _MARGIN)
                 values = signs * random.uniform(0.25, 1, len(signs))
@@ -93,21 +94,28 @@ class Trial:
         launch(arrays, list(self._scalars), Active.of(range(len(self._grids))))
         return [buffer.cpu() for buffer in buffers]
 
-    def check(self, backend: Backend, device: torch.device) -> None:
-        """The reference runs on the CPU, so a kernel that passes also rounds as the CPU does."""
+    def suspects(self, backend: Backend, device: torch.device) -> Iterator[Tensor]:
+        """For each operand. The reference runs on the CPU, so it has none of the device's faults."""
+        kernel, reference = self._kernel, self.results(EagerBackend(is_exact=True), _CPU)
+        for index, (actual, expected) in enumerate(
+            zip(self.results(backend, device), reference, strict=True)
+        ):
+            is_sum, written = index in kernel.targets("sum"), torch.zeros_like(expected, dtype=torch.bool)
+            for span in self._spans[index]:
+                written[span] = is_sum or index in kernel.targets("store")
+            yield suspects(actual, expected, written, kernel.operands[index], is_sum)
+
+
+def check(variant: Variant, backend: Backend, device: torch.device) -> None:
+    """Rounding strikes other entries when the values change. A fault strikes the same ones, or many."""
+    left: list[Tensor] = []
+    for seed in range(_DRAWS):
         with denormals_kept():
-            pairs = zip(
-                self.results(backend, device), self.results(EagerBackend(is_exact=True), _CPU), strict=True
-            )
-        for index, (actual, expected) in enumerate(pairs):
-            allowed = (
-                _SUM_TOLERANCE
-                * float(expected.nan_to_num(0, 0, 0).abs().max())
-                * (index in self._kernel.targets("sum"))
-            )
-            is_close = torch.isclose(actual.float(), expected.float(), rtol=0, atol=allowed, equal_nan=True)
-            if not is_close.all():
-                raise BackendUnavailableError(
-                    f"on scratch tensors, a kernel differs from the eager back end in "
-                    f"{int((~is_close).sum())} of {len(is_close)} {self._kernel.operands[index].dtype} values"
-                )
+            found = list(Trial(variant, seed).suspects(backend, device))
+        left = list(map(torch.logical_and, left or found, found))
+        wrong = [each.dtype for each, own in zip(variant.kernel.operands, left, strict=True) if own.any()]
+        if not wrong:
+            return
+    raise BackendUnavailableError(
+        f"on scratch tensors, a kernel differs from the eager back end in its {wrong[0]} values"
+    )
