@@ -1,23 +1,23 @@
 """Kernels compiled for GPUs that need not be present."""
 
 import re
-import subprocess
 
 import pytest
 from marks import each_pairing
 from table import RULES, STORAGES, params_of, weights
 
-from ravine._expressions.kernel import Access
+from ravine._expressions.kernel import Access, Grid
 
 triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from ravine._backends.triton import build, source  # noqa: E402
+from ravine._backends.triton import build, cost, source  # noqa: E402
+from ravine._backends.triton.variant import Variant  # noqa: E402
 
 TUNING = source.Tuning()
+LARGE = Grid(1, 1, 1 << 20)
 TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
+    **{f"sm_{number}": GPUTarget("cuda", number, 32) for number in (75, 80, 90, 100, 120)},
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 
@@ -29,16 +29,13 @@ def kernels(name, storage):
     return list(dict.fromkeys(stage.kernel for stage in program.stages))
 
 
-def compiled(kernel, target, widths=None):
-    widest = source.STRIP if source.has_rows(kernel) else TUNING.patch
-    return build.binary(source.source(kernel, widths or (widest,), TUNING.patch), TARGETS[target], TUNING)
+def compiled(kernel, target, **fields):
+    variant = Variant.for_grids(kernel, [LARGE], TUNING)._replace(**fields)
+    return build.binary(variant.source(), TARGETS[target], TUNING)
 
 
-def assert_spills_nothing(binary, folder):
-    (folder / "kernel.cubin").write_bytes(binary.asm["cubin"])
-    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
-    usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert re.findall(r"(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"]
+def assert_spills_nothing(binary):
+    assert cost.resources(binary)[1] == 0
 
 
 def assert_wide_accesses(kernel, ptx):
@@ -54,10 +51,10 @@ def assert_wide_accesses(kernel, ptx):
         assert len(re.findall(rf"{instruction}\.global\.(?:v4\.[bf]32|v2\.b64)", ptx)) >= expected
 
 
-@pytest.mark.sampled(11)
+@pytest.mark.sampled(13)
 @pytest.mark.parametrize("target", TARGETS)
 @each_pairing(1)
-def test_kernels_compile(name, storage, target, tmp_path):
+def test_kernels_compile(name, storage, target):
     for kernel in kernels(name, storage):
         binary = compiled(kernel, target)
         if target == "gfx942":
@@ -68,11 +65,11 @@ def test_kernels_compile(name, storage, target, tmp_path):
         assert not re.search(r"\b(atom|red)\.|\bfma\.|\.f64|\.approx|\.ftz", ptx)
         if target == "sm_90":
             assert_wide_accesses(kernel, ptx)
-            assert_spills_nothing(binary, tmp_path)
+            assert_spills_nothing(binary)
 
 
 @pytest.mark.exhaustive
-def test_a_kernel_with_a_path_for_every_width_spills_nothing(tmp_path):
+def test_a_kernel_with_a_path_for_every_width_spills_nothing():
     (kernel,) = kernels("AdamW", "bf16-8bit")
     assert {operand.dtype for operand in kernel.operands} == {"bfloat16", "int8", "uint8"}
-    assert_spills_nothing(compiled(kernel, "sm_90", (32, 64, source.STRIP, TUNING.patch)), tmp_path)
+    assert_spills_nothing(compiled(kernel, "sm_90", widths=(32, 64, source.STRIP, TUNING.patch)))

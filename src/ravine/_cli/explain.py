@@ -15,7 +15,7 @@ from ravine._cli.memory import DTYPES
 from ravine._config.arguments import parse_arguments
 from ravine._config.footprint import accessed, bytes_moved, bytes_per_element, on_a_matrix
 from ravine._engine.layout import Layout
-from ravine._expressions.expr import Stored
+from ravine._expressions.expr import Space, Stored
 from ravine._optimizer.options import one_of
 from ravine.rules._sums import describe
 
@@ -57,6 +57,19 @@ def _stages(layout: Layout) -> Table:
     return table
 
 
+def _costs(layout: Layout, gpu: str) -> Table:
+    try:
+        from ravine._backends.triton.cost import cost
+    except ImportError as error:
+        raise ValueError(f"--gpu needs Triton, which does not import ({error}).") from error
+    table = _table("Stage", f"Instructions per parameter on {gpu}", "Registers", "Spilled bytes")
+    for number, stage in enumerate(layout.program.stages, 1):
+        instructions, registers, spilled = cost(stage.kernel, layout.grid(stage.space), gpu)
+        shown = f"{instructions:.1f}" if instructions and stage.space is Space.ELEMENTS else "-"
+        table.add_row(str(number), shown, str(registers), str(spilled))
+    return table
+
+
 def explain(
     name: Annotated[str, typer.Argument(help="An optimizer's name, such as lamb8bit.")],
     options: Annotated[
@@ -67,6 +80,9 @@ def explain(
         str, typer.Option(help="The dtype of weights and gradients: bf16, fp16 or fp32.")
     ] = "fp32",
     dialect: Annotated[str | None, typer.Option(help="The tool whose meaning of the name to use.")] = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="Count machine instructions for this NVIDIA GPU, such as sm_90.")
+    ] = None,
 ) -> None:
     """Show a rule's state, its kernels and the bytes that they move, for a large matrix."""
     with user_errors():
@@ -74,12 +90,13 @@ def explain(
         optimizer, layout = on_a_matrix(
             name, DTYPES[one_of(*DTYPES)("dtype", dtype)], dialect=dialect, **given
         )
+        costs = () if gpu is None else (_costs(layout, gpu), "")
     console = Console(markup=False, highlight=False)
     console.print(
         f"{type(optimizer).__name__}, for a {dtype} matrix of {layout.shape[0]} x {layout.shape[1]}",
         style="bold",
     )
-    console.print("", _states(layout), "", _stages(layout), "")
+    console.print("", _states(layout), "", _stages(layout), "", *costs)
     console.print(
         f"A step moves {bytes_moved(layout):.3g} bytes per parameter, and the state takes "
         f"{layout.state_bytes() / math.prod(layout.shape):.3g}. A # marks a value that one stage leaves for "

@@ -1,0 +1,67 @@
+"""What a kernel costs on an NVIDIA GPU, which need not be present."""
+
+import math
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
+
+from ravine._backends.triton import build, sass
+from ravine._backends.triton.source import Tuning
+from ravine._backends.triton.variant import Variant
+from ravine._expressions.kernel import Access, Grid, Kernel
+
+_OLDEST = 75  # that nvdisasm reads
+_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "uint8": 1}
+
+
+class Cost(NamedTuple):
+    instructions: float | None  # for each element; None without a loop over vectors
+    registers: int
+    spilled: int
+
+
+def _output(tool: Any, *arguments: str | Path) -> str:
+    return subprocess.run([tool.path, *arguments], capture_output=True, text=True, check=True).stdout
+
+
+def _target(gpu: str) -> Any:
+    """Asks the assembler first: for a GPU that it does not know, LLVM would abort the process."""
+    number = int(gpu[3:]) if re.fullmatch(r"sm_[1-9][0-9]+", gpu) else 0
+    if number < _OLDEST or f"'{gpu}'" not in _output(get_ptxas(number), "--help"):
+        raise ValueError(f"Triton {triton.__version__} has no tools for {gpu!r}. Try sm_75 to sm_120.")
+    return GPUTarget("cuda", number, 32)
+
+
+def _per_element(kernel: Kernel, loop: sass.Pass, tuning: Tuning) -> float:
+    """A compiler may unroll the loop, so the bytes that a pass moves tell how many elements it takes."""
+    indices = [*kernel.targets("load"), *kernel.targets("store"), kernel.gradient]  # That is loaded twice.
+    operands = [kernel.operands[index] for index in indices if index is not None]
+    size = sum(_BYTES.get(each.dtype, 0) for each in operands if each[1:] == (Access.EACH, 1))
+    elements = 2.0 ** round(math.log2(loop.vector_bytes / size)) if size else 0
+    return loop.instructions / max(elements, tuning.patch // tuning.threads)
+
+
+def _dump(binary: Any, tool: Any, option: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        (cubin := Path(folder, "kernel.cubin")).write_bytes(binary.asm["cubin"])
+        return _output(tool, option, cubin)
+
+
+def resources(binary: Any) -> tuple[int, int]:
+    """A thread's registers, and the bytes that it spills."""
+    usage = dict(re.findall(r"(\w+):(\d+)", _dump(binary, triton.knobs.nvidia.cuobjdump, "-res-usage")))
+    return int(usage["REG"]), int(usage["STACK"]) + int(usage["LOCAL"])
+
+
+def cost(kernel: Kernel, grid: Grid, gpu: str, tuning: Tuning = Tuning()) -> Cost:  # noqa: B008
+    """Of the variant that a tensor with this grid gets. Only its aligned path has loops over vectors."""
+    binary = build.binary(Variant.for_grids(kernel, [grid], tuning).source(), _target(gpu), tuning)
+    loops = sass.passes(_dump(binary, triton.knobs.nvidia.nvdisasm, "--print-code"))
+    counts = [_per_element(kernel, loop, tuning) for loop in loops if loop.vector_bytes]
+    return Cost(min(counts, default=None), *resources(binary))

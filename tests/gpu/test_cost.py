@@ -1,0 +1,110 @@
+"""Counts of machine instructions, and `ravine explain --gpu`."""
+
+import re
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from ravine._cli.app import app
+from ravine._expressions.kernel import Access, Grid, Instruction, Kernel, Operand
+
+pytest.importorskip("triton")
+from ravine._backends.triton import sass
+from ravine._backends.triton.cost import _per_element, cost
+from ravine._backends.triton.source import Tuning
+
+LARGE = Grid(1, 1, 1 << 20)
+# The instructions of the usual pass end in a star.
+LOOP = """
+LDG.E.64 R4, [R2] ;
+.loop:
+@!P4 LDG.E.128 R8, [R4] ; *
+@!P5 BRA `(.shifted) ; *
+SEL R8, R8, R9, P1 ;
+.shifted:
+@!P0 BRA `(.quick) ; *
+CALL.REL.NOINC `($slow) ;
+BRA `(.rooted) ;
+.quick:
+FMUL R1, R8, R8 ; *
+FFMA R1, R1, R8, R8 ; *
+FFMA R1, R1, R8, R8 ; *
+.rooted:
+BRA.DIV UR4, `(.diverged) ; *
+.joined:
+@P4 BRA `(.stored) ; *
+STG.E.64 [R4], R8 ; *
+STG.E.U16 [R6], R1 ; *
+.stored:
+@P2 EXIT ; *
+BRA `(.loop) ; *
+.diverged:
+WARPSYNC R3 ;
+BRA `(.joined) ;
+$slow:
+RET.REL.NODEC R8 `(ravine_stage) ;
+"""
+
+
+def powers(count):
+    """Squares an fp32 array in place, this many times."""
+    products = (Instruction("mul", "float", (number, number)) for number in range(count))
+    steps = Instruction("load", "float", (), 0), *products, Instruction("store", "float", (count,), 0)
+    return Kernel((Operand("float32", Access.EACH),), (), steps)
+
+
+def test_a_pass_leaves_out_slow_paths_and_optional_work_but_no_store():
+    listing = re.sub(r"^(?=.*;)", "    /*0a10*/    ", LOOP, flags=re.MULTILINE)
+    assert [(each.instructions, each.vector_bytes) for each in sass.passes(listing)] == [
+        (LOOP.count("*"), 24)
+    ]
+
+
+def test_an_unrolled_loop_counts_the_same():
+    loops = (sass.Pass(instructions=40 * times, vector_bytes=64 * times) for times in (1, 4))
+    assert [_per_element(powers(1), loop, Tuning()) for loop in loops] == [5, 5]
+
+
+@pytest.mark.parametrize("gpu", ["sm_75", "sm_90", "sm_120"])
+def test_each_further_product_counts_as_one_instruction(gpu):
+    fewer, more = (cost(powers(count), LARGE, gpu) for count in (20, 40))
+    assert more.instructions - fewer.instructions == pytest.approx(20, abs=1)
+    assert 20 < fewer.instructions < 28
+
+
+def explained(*words):
+    return CliRunner().invoke(app, ["explain", "adamw8bit", "--dtype", "bf16", *words])
+
+
+def test_explain_shows_instructions_registers_and_spills():
+    shown = explained("--gpu", "sm_90").output.partition("Instructions per parameter on sm_90")[2]
+    instructions, registers, spilled = map(float, re.search(r"1 +([\d.]+) +(\d+) +(\d+)", shown).groups())
+    assert 20 < instructions < 100
+    assert 16 < registers <= Tuning().registers
+    assert spilled == 0
+
+
+def test_spills_are_seen():
+    operands = (Operand("float32", Access.EACH),) * 12
+    loads = [Instruction("load", "float", (), index) for index in range(12)]
+    stores = [Instruction("store", "float", (index - 1 if index else 11,), index) for index in range(12)]
+    found = cost(Kernel(operands, (), (*loads, *stores)), LARGE, "sm_90", Tuning(registers=32))
+    assert found.registers <= 32
+    assert found.spilled > 0
+
+
+@pytest.mark.parametrize("gpu", ["h100", "sm_99", "sm_70", "sm_090", "gfx942", ""])
+def test_explain_refuses_other_gpus(gpu):
+    result = explained("--gpu", gpu)
+    assert result.exit_code == 2
+    assert f"has no tools for {gpu!r}" in result.output
+
+
+def test_explain_needs_triton_only_for_a_gpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, "ravine._backends.triton.cost")
+    assert explained().exit_code == 0
+    result = explained("--gpu", "sm_90")
+    assert result.exit_code == 2
+    assert "--gpu needs Triton" in result.output
