@@ -1,0 +1,1 @@
+"""Runs compiled PTX on a CPU, through Triton's own launcher. `emulator.Emulator` is the way in."""
