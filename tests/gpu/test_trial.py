@@ -1,5 +1,6 @@
 """The first-use check: what it lets pass, what it rejects, and which kernels it tries."""
 
+import contextlib
 import itertools
 import math
 
@@ -10,7 +11,7 @@ from table import RULES, STORAGES, params_of, train, weights
 from ravine._backends.eager.backend import EagerBackend
 from ravine._backends.interface import BackendUnavailableError
 from ravine._backends.tiles import Tile, cut
-from ravine._expressions.kernel import Access, Grid, Operand
+from ravine._expressions.kernel import Access, Grid, Instruction, Kernel, Operand
 
 pytest.importorskip("triton")
 from ravine._backends.triton import build, trial
@@ -66,6 +67,22 @@ def test_errors_in_the_last_bits_pass(storage):
 def test_a_block_that_now_and_then_takes_another_scale_passes():
     blocks = itertools.count()
     check("bf16-8bit", Altered(1.0, stored("float", True), lambda scales: scales[next(blocks)].mul_(2)))
+
+
+@pytest.mark.parametrize(
+    ("root", "outcome"),
+    [(0.0, contextlib.nullcontext()), (math.nan, pytest.raises(BackendUnavailableError))],
+    ids=["zero passes", "NaN is rejected"],
+)
+def test_dividing_by_the_root_of_a_denormal(root, outcome):
+    steps = [("load", (), 0), ("sqrt", (0,)), ("const", (), 1.0), ("div", (2, 1)), ("store", (3,), 0)]
+    code = tuple(Instruction(op, "float", *rest) for op, *rest in steps)
+    variant = Variant.for_grids(
+        Kernel((Operand("float32", Access.EACH),), (), code), [Grid(1, 1, 8)], Tuning()
+    )
+    device = Altered(1.0, stored("float"), lambda x: x.copy_(x.where(x < 2.0**63, 1 / torch.tensor(root))))
+    with outcome:
+        trial.check(variant, device, torch.device("cpu"))
 
 
 def past_the_end(tensor):

@@ -44,9 +44,9 @@ def flushes_denormals() -> bool:
 
 
 @contextlib.contextmanager
-def denormals_kept() -> Iterator[None]:
+def denormals(flushed: bool) -> Iterator[None]:
     was_flushing = flushes_denormals()
-    torch.set_flush_denormal(False)
+    torch.set_flush_denormal(flushed)
     try:
         yield
     finally:

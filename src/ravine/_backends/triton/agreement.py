@@ -23,6 +23,12 @@ def _numbers(buffer: Tensor, dtype: str) -> Tensor:
     return torch.stack(parts, 1).double()
 
 
+def nearer(actual: Tensor, kept: Tensor, flushed: Tensor) -> Tensor:
+    """For each entry, the better of the results with denormals kept and flushed."""
+    is_nearer = (actual.double() - flushed).abs() < (actual.double() - kept).abs()
+    return flushed.where(is_nearer | (actual == flushed), kept)
+
+
 def suspects(actual: Tensor, expected: Tensor, written: Tensor, operand: Operand, is_sum: bool) -> Tensor:
     """The entries that are off by more than a last place, or all if rounding cannot explain what differs."""
     found, wanted = _numbers(actual, operand.dtype), _numbers(expected, operand.dtype)

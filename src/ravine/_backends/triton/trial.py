@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ravine._backends.devices import denormals_kept, upload
+from ravine._backends.devices import denormals, upload
 from ravine._backends.eager.backend import EagerBackend
 from ravine._backends.interface import Active, Backend, BackendUnavailableError, Tensors
-from ravine._backends.triton.agreement import suspects
+from ravine._backends.triton.agreement import nearer, suspects
 from ravine._backends.triton.source import VECTOR, has_rows
 from ravine._backends.triton.variant import Variant
 from ravine._expressions.kernel import Access, Grid, Kernel
@@ -18,7 +18,7 @@ _CPU = torch.device("cpu")
 _MARGIN = 32  # entries around each tensor, which must not change
 # At some positions, state is denormal and so is the gradient's square. Devices differ most there.
 _TINY_EVERY, _TINY_GRADIENT, _DENORMAL = 7, 1e-20, 1e-39
-_DRAWS = 3
+_DRAWS = 5
 
 
 def _grids(variant: Variant) -> list[Grid]:
@@ -76,7 +76,8 @@ class Trial:
             else:
                 signs = random.choice([1] if index in positive else [-1, 1], end + _MARGIN)
                 values = signs * random.uniform(0.25, 1, len(signs))
-                for span in spans if operand[1:] == (Access.EACH, 1) else ():
+                # One tensor in three has none, so that its sums are finite on a device that flushes them.
+                for span in spans[::3] + spans[2::3] if operand[1:] == (Access.EACH, 1) else ():
                     values[span][1::_TINY_EVERY] *= _TINY_GRADIENT if index == kernel.gradient else _DENORMAL
                 buffer = torch.from_numpy(values).to(getattr(torch, operand.dtype))
             for span in spans if index in kernel.targets("sum") else ():
@@ -96,22 +97,23 @@ class Trial:
 
     def suspects(self, backend: Backend, device: torch.device) -> Iterator[Tensor]:
         """For each operand. The reference runs on the CPU, so it has none of the device's faults."""
-        kernel, reference = self._kernel, self.results(EagerBackend(is_exact=True), _CPU)
-        for index, (actual, expected) in enumerate(
-            zip(self.results(backend, device), reference, strict=True)
-        ):
-            is_sum, written = index in kernel.targets("sum"), torch.zeros_like(expected, dtype=torch.bool)
+        kernel, eager = self._kernel, EagerBackend(is_exact=True)
+        with denormals(flushed=False):
+            results = self.results(backend, device), self.results(eager, _CPU)
+        with denormals(flushed=True):
+            flushing = self.results(eager, _CPU)
+        for index, (actual, *references) in enumerate(zip(*results, flushing, strict=True)):
+            is_sum, written = index in kernel.targets("sum"), torch.zeros_like(actual, dtype=torch.bool)
             for span in self._spans[index]:
                 written[span] = is_sum or index in kernel.targets("store")
-            yield suspects(actual, expected, written, kernel.operands[index], is_sum)
+            yield suspects(actual, nearer(actual, *references), written, kernel.operands[index], is_sum)
 
 
 def check(variant: Variant, backend: Backend, device: torch.device) -> None:
     """Rounding strikes other entries when the values change. A fault strikes the same ones, or many."""
     left: list[Tensor] = []
     for seed in range(_DRAWS):
-        with denormals_kept():
-            found = list(Trial(variant, seed).suspects(backend, device))
+        found = list(Trial(variant, seed).suspects(backend, device))
         left = list(map(torch.logical_and, left or found, found))
         wrong = [each.dtype for each, own in zip(variant.kernel.operands, left, strict=True) if own.any()]
         if not wrong:
