@@ -109,6 +109,8 @@ def arithmetic(words, sources):
         return packed([arithmetic([*name, kind[:-2]], lane) for lane in lanes], bits)
     if name[0] in ("min", "max") and len(sources) == 3:  # from sm_100 on
         return arithmetic(words, [arithmetic(words, sources[:2]), sources[2]])
+    if name[-1] == "f32":  # from sm_100 on: all sources but the last have 16 bits
+        return arithmetic(name, [*(written("f32", read(kind, each)) for each in sources[:-1]), sources[-1]])
     values = [read(kind, each, "ftz" in name) for each in sources]
     template = (FLOAT if is_float(kind) else INTEGER)[_key(name)]
     value = template.format(*values, raw=sources, bits=width(kind), type=c_type(kind))
