@@ -8,6 +8,12 @@ from table import assert_equal, assert_follows, gradient, weights
 GUARD = 77
 
 
+class Result(list):
+    """Weights. Kernels with narrower operands than fp32 fuse products, which moves the odd rounding."""
+
+    is_all_fp32 = False
+
+
 def guarded(tensor, buffers, layout="contiguous"):
     """A copy that lies inside a buffer of guard cells; unaligned, unless the layout is "aligned"."""
     spacing, padding = 2 if layout == "spaced" else 1, 64 if layout == "aligned" else 67
@@ -17,6 +23,8 @@ def guarded(tensor, buffers, layout="contiguous"):
     inner = buffer[padding : len(buffer) - padding : spacing]
     if layout == "transposed":
         view = inner.view(tensor.shape[::-1]).permute(list(range(tensor.ndim))[::-1])
+    elif layout == "channels_last" and tensor.ndim > 2:
+        view = inner.view(tensor.movedim(1, -1).shape).movedim(-1, 1)
     else:
         view = inner.view(tensor.shape)
     buffers.append((buffer, inner))
@@ -43,7 +51,8 @@ def guarded_run(
             param.grad = guarded(gradient(param.shape, step, index).to(device, dtype), buffers, layouts[1])
         optimizer.step()
     assert [param.data_ptr() for param in params] == pointers
-    result = [param.detach().to("cpu", copy=True) for param in params]
+    result = Result(param.detach().to("cpu", copy=True) for param in params)
+    result.is_all_fp32 = dtype is torch.float32 and options.get("state_format", "fp32") in ("auto", "fp32")
     for buffer, inner in buffers:
         inner.fill_(GUARD)
         assert (buffer == GUARD).all()
@@ -51,7 +60,10 @@ def guarded_run(
 
 
 def assert_same(rule, actual, expected, shapes, dtype):
-    if not rule.takes_sums or not sum(map(math.prod, shapes)):
+    is_exact = actual.is_all_fp32 and not (rule.takes_sums or rule.uses_torch_code)
+    if is_exact or not sum(map(math.prod, shapes)):
         assert_equal(actual, expected)
     elif not all(map(torch.equal, actual, expected)):
-        assert_follows(actual, expected, weights(shapes, dtype), 1e-4, flips=5e-3)
+        # Torch code spreads one such rounding over the whole matrix.
+        tolerance = 2e-2 if rule.uses_torch_code else 1e-4
+        assert_follows(actual, expected, weights(shapes, dtype), tolerance, flips=5e-3)

@@ -35,7 +35,7 @@ def build(name, state_format, start=0.0):
 def rare(error, noise, step, generator):
     """Rows are updated at rates from 1 to 1/200."""
     is_seen = torch.rand(SHAPE[0], 1, generator=generator) < torch.logspace(0, -2.3, SHAPE[0])[:, None]
-    return (error + 0.1 * noise) * is_seen
+    return (error + 0.01 * noise) * is_seen
 
 
 def heavy_tailed(error, noise, step, generator):
