@@ -1,6 +1,7 @@
 """Encodes and decodes state outside a step."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -15,12 +16,12 @@ from ravine._engine.counts import Clock
 from ravine._engine.host import HostProgram, Leaves
 from ravine._engine.layout import Layout, torch_dtype
 from ravine._engine.linear import Output, linearise
-from ravine._expressions.expr import Space, Stored
+from ravine._expressions.expr import Space, Stored, where
 from ravine._expressions.functions import to_bits
 from ravine._expressions.kernel import Kernel
 from ravine._formats.floats import Float
 from ravine._formats.noise import noise
-from ravine._formats.roles import Format, Role, codes_for, root_of
+from ravine._formats.roles import Format, Role, codes_for, over_root, times_root
 
 
 class Encoded(NamedTuple):
@@ -57,8 +58,9 @@ def _conversion(
     source: tuple[Format, ...], target: tuple[Format, ...], block: int
 ) -> tuple[Kernel, tuple[Stored, ...], HostProgram]:
     value = source[0].decode("old")
-    value = value * root_of(source[1].decode("old squares")) if source[1:] else value
-    value = value / root_of(target[1].decode("new squares")) if target[1:] else value
+    value = times_root(value, source[1], source[1].decode("old squares")) if source[1:] else value
+    value = over_root(value, target[1], target[1].decode("new squares")) if target[1:] else value
+    value = where(value == value, value, math.nan)  # The noise would carry some NaNs' bits into the sign.
     encoded = target[0].encode(value, noise(to_bits(value), block))
     writes = [Output("store", *pair) for pair in zip(target[0].arrays("new"), encoded, strict=True)]
     is_wide = any(each.arrays("")[0].dtype == "float64" for each in source + target)

@@ -159,19 +159,21 @@ class Trace:
 
     def state(self, name: str, role: Role) -> Expr:
         """State with an entry for each weight. It starts at zero, or for Role.WEIGHTS as a copy."""
-        variant, use = self._variant, self._draft.use_of(name) if self._draft else Use.PLAIN
-        stored_as = roles.state_format(
-            role, self._options.state_format, variant.weight_dtype, variant.block, use
-        )
+        stored_as = self._format(name, role)
         self.states[name] = State(role, stored_as, role not in roles.NEVER_NEGATIVE)
         if roles.is_relative(stored_as):
-            return stored_as.decode(name) * roles.root_of(self._second_moment({}))
+            return roles.times_root(stored_as.decode(name), *self._second_moment({}))
         return stored_as.decode(name)
 
-    def _second_moment(self, new: Mapping[str, Expr]) -> Expr:
+    def _second_moment(self, new: Mapping[str, Expr]) -> tuple[Format, Expr]:
         assert self._draft
         name = second_moment(self._draft.states) or ""
-        return new[name] if name in new else self._draft.states[name].format.decode(name)
+        stored_as = self._format(name, self._draft.states[name].role or Role.SQUARES)
+        return stored_as, new[name] if name in new else stored_as.decode(name)
+
+    def _format(self, name: str, role: Role) -> Format:
+        variant, use = self._variant, self._draft.use_of(name) if self._draft else Use.PLAIN
+        return roles.state_format(role, self._options.state_format, variant.weight_dtype, variant.block, use)
 
     def _read_by(self, value: Expr, is_elementwise: bool = False) -> set[str]:
         arrays = {node.value for node in _nodes(value, is_elementwise) if node.op == "load"}
@@ -215,7 +217,7 @@ class Trace:
             stored_as = self._weight_format if name == WEIGHT else self.states[name].format
             if roles.is_relative(stored_as):
                 # Over the unrounded root: rounding the second moment then leaves the next update alone.
-                value = value / roles.root_of(self._second_moment(self.values))
+                value = roles.over_root(value, *self._second_moment(self.values))
             encoded = stored_as.encode(value, self._noise)
             stores[name] = dict(zip(stored_as.arrays(name), encoded, strict=True))
         return stores

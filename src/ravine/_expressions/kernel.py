@@ -55,7 +55,8 @@ class Instruction(NamedTuple):
 
     `value` is the number for "const", a scalar's index for "scalar", and an operand's index for
     "load", "store" and "sum". Stores and sums come last. A store to 16 bits gets a value that is
-    already rounded, and a store has an argument for each plane. A sum's operand is zero beforehand.
+    already rounded, and a short that is stored has the code's bits and no others, unless its block's scale
+    is NaN. A store has an argument for each plane. A sum's operand is zero beforehand.
     """
 
     op: str

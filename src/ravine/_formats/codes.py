@@ -1,7 +1,7 @@
 """Block codes: 8 or 4 bits a value and one bf16 scale a block, rounded stochastically.
 
-Zeroed arrays decode to zero, and zero stays zero. A block that holds Inf or NaN gets a scale that
-is not finite, so none of its values comes back finite. Encoding decoded values gives them back.
+Zeroed arrays decode to zero, zero stays zero, and encoding decoded values gives them back. A block that holds
+Inf or the usual NaN gets a scale that is not finite, so none of its values comes back finite.
 
 Once the noise is added, only a float's upper 16 bits matter, so most of the work is done on shorts.
 """
@@ -23,10 +23,12 @@ from ravine._expressions.functions import (
 from ravine._formats.floats import INFINITY, MAGNITUDE, round_stochastically
 from ravine._formats.noise import Noise
 
-_OCTAVE, _SHORT_OCTAVE = 1 << 23, 1 << 7
+_OCTAVE = 1 << 23
 _ONE = 127 * _OCTAVE
-_LARGEST_FLOAT = (2 - 2.0**-23) * 2.0**127
 _POWER_OF_4 = 0x7F000000
+# For powers of 2, halved bits give the mantissas r and r + 1/2. With r * (r + 1/2) = 2, so do their inverses.
+_ROOT_MANTISSA = round((33**0.5 - 5) / 4 * _OCTAVE)
+_ROOT_OFFSET, _INVERSE_ROOT_OFFSET = _ONE // 2 + _ROOT_MANTISSA, _ONE * 3 // 2 - _OCTAVE // 2 + _ROOT_MANTISSA
 
 
 def _arrays(name: str, dtype: str, block: int) -> tuple[Stored, ...]:
@@ -44,7 +46,7 @@ def _scale(bits: Expr) -> Expr:
 
 
 def _one_to_two(noise: Noise) -> Expr:
-    return from_bits((noise.element >> 9) | _ONE)
+    return from_bits((noise.element >> 9) | (_ONE + 64))
 
 
 @dataclass(frozen=True)
@@ -72,18 +74,18 @@ class Logarithmic:
         return from_bits(as_high_half(fields)) * 2.0 ** (127 - self._top_exponent) * load(scales)
 
     def encode(self, x: Expr, noise: Noise) -> tuple[Expr, ...]:
-        # Noise would carry a NaN's bits into the sign. It takes the largest float to Inf.
-        capped = where(x < _LARGEST_FLOAT, x, _LARGEST_FLOAT)
-        rounded = high_half(to_bits(capped) + (noise.element >> 12))
-        size, span = rounded & 0x7FF0, self._top_exponent * _SHORT_OCTAVE
-        scale = at_least(block_max(size) & 0x7F80, span + _SHORT_OCTAVE)
-        fields = size - (scale - span)
+        # The noise covers 16 of the 20 bits that go. A sum of millions of terms would miss the other four.
+        bits = to_bits(x) if self.signed else to_bits(x) + 8
+        rounded = high_half((bits >> 4) + (noise.element >> 16))
+        size, span = rounded & 0x7FF, self._top_exponent << 3
+        scale = at_least(block_max(size) & 0x7F8, span + 8)
+        code = size - (scale - span)
         # Below the range a numerator rounds down and a divisor up: either way the step shrinks.
         if self.signed:
-            code = where(fields < _SHORT_OCTAVE, 0, fields >> 4) | ((rounded >> 8) & 0x80)
+            code = where(code < 8, 0, code) | ((rounded >> 4) & 0x80)
         else:
-            code = where(size == 0, 0, at_least(fields, _SHORT_OCTAVE) >> 4)
-        return code, _scale(as_high_half(scale))
+            code = where(size == 0, 0, at_least(code, 8))
+        return code, _scale(as_high_half(scale << 4))
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,16 @@ class Powers:
         code = fields * high_half(3 * 65536 - (step >> 7)) >> 8
         return where(halves == 0, 0, code), _scale(scale) * where(is_wide, -1, 1)
 
+    @staticmethod
+    def root(x: Expr) -> Expr:
+        """Within a few percent of 1.19 times the root: halving the bits halves the exponent."""
+        return from_bits((to_bits(x) >> 1) + _ROOT_OFFSET)
+
+    @staticmethod
+    def over_root(value: Expr, x: Expr) -> Expr:
+        """This undoes `root` exactly where x is 0 or a power of 2."""
+        return value * from_bits(_INVERSE_ROOT_OFFSET - (to_bits(abs(x)) >> 1))
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -149,10 +161,10 @@ class Linear:
     def _code(self, codes: Expr, noise: Noise) -> Expr:
         # Around 192 an fp32's bits are a number with 16 bits after the point, and around 384 with 15.
         shift = int(self._top > 63)
-        middle = 0x43400000 + shift * _OCTAVE
-        fixed = to_bits(codes + from_bits((noise.element >> 16 + shift) | middle))
-        zero = middle << shift >> 16
-        return at_most(high_half(fixed << 1 if shift else fixed), zero + self._top) + (self._zero - zero)
+        fixed = to_bits(codes + from_bits((noise.element >> 16 + shift) | (0x43400000 + shift * _OCTAVE)))
+        zero = 0x8780 if shift else 0x4340
+        code = at_most(high_half(fixed << 1 if shift else fixed), zero + self._top) + (self._zero - zero)
+        return code if self._zero else code & 2 * self._top + 1
 
     def encode(self, x: Expr, noise: Noise) -> tuple[Expr, ...]:
         """The scale is rounded by itself, so a block that only decays keeps its codes."""

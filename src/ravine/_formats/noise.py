@@ -42,4 +42,4 @@ def noise(bits: Expr, block: int) -> Noise:
     # A random slope and offset for each block make its elements independent in pairs, with one product each.
     word = _scramble(block_start(block) * _GOLDEN + _KEY)
     line = (index_in_block() ^ high_half(bits)) * high_half(word << 16) + high_half(word)
-    return Noise(as_high_half(line) | 0x8000, word * _GOLDEN)
+    return Noise(as_high_half(line), word * _GOLDEN)

@@ -14,6 +14,7 @@ from ravine._formats.noise import Noise
 STATE_FORMATS = ("auto", "fp32", "bf16", "8bit", "4bit")
 WEIGHT_ROUNDINGS = ("stochastic", "nearest", "compensated")
 BLOCKS = (32, 16)
+_LEAST_ROOT = 2.0**-63
 # Smaller matrices keep float state. The second holds for shards and in distributed checkpoints.
 SMALLEST_CODED_TENSOR, SMALLEST_CODED_BY_ROWS = 2048, 4096
 
@@ -78,13 +79,19 @@ def codes_for(role: Role, block: int) -> set[Format]:
 
 
 def is_relative(stored_as: Format) -> bool:
-    """Whether it holds the state over `root_of` the second moment. That puts a block on the scale of its
+    """Whether it holds the state over the root of the second moment. That puts a block on the scale of its
     updates, so no rounding error is larger than a share of the block's largest step."""
     return isinstance(stored_as, Linear) and stored_as.dtype.startswith("int")
 
 
-def root_of(squares: Expr) -> Expr:
-    return sqrt(squares) + 2.0**-63
+def times_root(value: Expr, stored_as: Format, squares: Expr) -> Expr:
+    """Decodes a relative value, given the second moment and its format."""
+    return value * (Powers.root(squares) if isinstance(stored_as, Powers) else sqrt(squares) + _LEAST_ROOT)
+
+
+def over_root(value: Expr, stored_as: Format, squares: Expr) -> Expr:
+    is_cheap = isinstance(stored_as, Powers)
+    return Powers.over_root(value, squares) if is_cheap else value / (sqrt(squares) + _LEAST_ROOT)
 
 
 def block_size(shape: Sequence[int], within_last_dimension: bool = False) -> int:

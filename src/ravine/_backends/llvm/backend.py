@@ -41,7 +41,9 @@ class LlvmBackend(TableBackend):
         # Planes are independent work already, so one register of each keeps the processor busy.
         registers = 1 if any(operand.planes > 1 for operand in kernel.operands) else 2
         lanes = kernel.block if kernel.block > 1 else registers * (16 if has("avx512f") else 8)
-        return module_text(contracted(kernel), lanes, is_x86, has_tails or kernel.block == 1, has_transposed)
+        return module_text(
+            contracted(kernel), lanes, is_x86, has_tails or kernel.block == 1, has_transposed, has("avx512bw")
+        )
 
     def assembly(self, kernel: Kernel) -> str:
         return self._compiler.assembly(self._text(kernel))

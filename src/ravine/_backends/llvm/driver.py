@@ -112,7 +112,9 @@ def _tail(kernel: Kernel) -> str:
     return "\n".join([*before, _call(pointers, "1", "%tail_position", "%rest32"), *after])
 
 
-def module_text(kernel: Kernel, lanes: int, is_x86: bool, has_tails: bool, has_transposed: bool) -> str:
+def module_text(
+    kernel: Kernel, lanes: int, is_x86: bool, has_tails: bool, has_transposed: bool, has_avx512: bool
+) -> str:
     operands = range(len(kernel.operands))
     pads = "\n".join(
         f"%pad{index} = alloca {(pad := f'[{lanes * operand.planes} x i32]')}, align 64\n"
@@ -126,7 +128,7 @@ def module_text(kernel: Kernel, lanes: int, is_x86: bool, has_tails: bool, has_t
     written = {Mover.WEIGHT_OUT: kernel.weight if kernel.weight in kernel.targets("store") else None}
     buffers = "\n".join(f"%buffer{index} = alloca [{BUFFERED} x i32], align 64" for index in buffered)
     return f"""
-{SpanPrinter(kernel, lanes, has_tails).text()}
+{SpanPrinter(kernel, lanes, has_tails, has_avx512).text()}
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 declare i64 @llvm.umin.i64(i64, i64)
 {_MODE_DECLARATIONS * is_x86}

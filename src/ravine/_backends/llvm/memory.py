@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ravine._backends.llvm.builder import Builder, Value
+from ravine._backends.llvm.builder import Builder, Value, constant
 from ravine._backends.llvm.shuffles import deinterleaved, interleaved
 from ravine._expressions.expr import Kind, is_4_bit
 from ravine._expressions.kernel import Access, Kernel, Operand
@@ -25,7 +25,8 @@ class Memory:
     them in order takes. Native floats and planes would need those shuffles instead.
     """
 
-    def __init__(self, builder: Builder, kernel: Kernel, lanes: int) -> None:
+    def __init__(self, builder: Builder, kernel: Kernel, lanes: int, has_avx512: bool) -> None:
+        self._has_avx512 = has_avx512
         self._build, self._operands, self._lanes = builder, kernel.operands, lanes
         wide = [operand for operand in kernel.operands if is_vector(operand) and operand.span == 1]
         needs_shuffles = any(operand.dtype in _NATIVE_FLOATS or operand.planes > 1 for operand in wide)
@@ -44,8 +45,13 @@ class Memory:
         build = self._build
         if not (self._is_paired and has_elements):
             return build.cast("trunc", build.binary("lshr", x, 16), "i16")
-        even, odd = (build.regrouped(half, "i16", x.lanes) for half in build.halves(x))
-        return build.shuffle(even, (lane + (x.lanes if lane % 2 else 1) for lane in range(x.lanes)), odd)
+        even, odd = build.halves(x)
+        even = build.binary("lshr", even, 16)
+        if not self._has_avx512:  # LLVM would turn this shift and blend into three shuffles.
+            fenced = build.call("arithmetic.fence", [build.cast("bitcast", even, "float")], even.lanes)
+            even = build.cast("bitcast", fenced, "i32")
+        even, odd = (build.regrouped(half, "i16", x.lanes) for half in (even, odd))
+        return build.shuffle(even, (lane + lane % 2 * x.lanes for lane in range(x.lanes)), odd)
 
     def _addresses(self, index: int, vector: Value) -> list[Value]:
         """Of the operand's entries for this vector: one run for each plane."""
@@ -98,8 +104,12 @@ class Memory:
             return build.cast("fptrunc", x, _NATIVE_FLOATS[dtype])
         if dtype == "bfloat16":
             return self.high_half(build.cast("bitcast", x, "i32"), has_elements)
-        x = x if x.element == "i16" else self.high_half(build.binary("shl", x, 16), has_elements)
-        if is_4_bit(dtype):
-            words = build.binary("and", build.regrouped(x, "i32", x.lanes // 2), 0xF000F)
+        if x.element != "i16":
+            x = self.high_half(build.binary("shl", x, 16), has_elements)
+        elif is_4_bit(dtype):
+            words = build.regrouped(x, "i32", x.lanes // 2)
             x = build.binary("or", words, build.binary("lshr", words, 12))
+        elif not self._has_avx512:  # A code is in range, and the only packing instruction saturates.
+            for limit, bound in (("smax", 0), ("smin", 255)):
+                x = build.call(limit, [x, constant(bound, "i16", x.lanes)], x.lanes)
         return build.cast("trunc", x, "i8")

@@ -21,14 +21,15 @@ class SpanPrinter:
     and how many elements of each vector count in sums and block maxima. A vector is a block, if there are any.
     """
 
-    def __init__(self, kernel: Kernel, lanes: int, has_tails: bool) -> None:
+    def __init__(self, kernel: Kernel, lanes: int, has_tails: bool, has_avx512: bool) -> None:
         self._kernel, self._lanes, self._has_tails = kernel, lanes, has_tails
         self._build, self._schedule = Builder(), Schedule(kernel)
-        self._memory = Memory(self._build, kernel, lanes)
+        self._memory = Memory(self._build, kernel, lanes, has_avx512)
         self._lines: dict[int, list[str]] = defaultdict(list)  # by phase
         self._phase = BEFORE_THE_LOOPS
         self._values: dict[tuple[int, int], Value] = {}  # by instruction and phase
         self._planes: dict[Instruction, list[Value]] = {}
+        self._scales: dict[str, dict[int, Value]] = {"load": {}, "store": {}}  # buffers, by operand
         self._running_sums: dict[int, Value] = {}
 
     def text(self) -> str:
@@ -52,7 +53,9 @@ class SpanPrinter:
                 "%group = phi i64 [0, %entry], [%next_group, %group_done]",
                 "%left = sub i64 %vectors, %group",
                 f"%count = call i64 @llvm.umin.i64(i64 %left, i64 {longest})",
+                *self._copy_scales("load"),
                 *(line for phase in range(end - 1) for line in self._phase_lines(phase)),
+                *self._copy_scales("store"),
                 *("br label %group_done", "group_done:", f"%next_group = add i64 %group, {longest}"),
                 "%more = icmp ult i64 %next_group, %vectors",
                 "br i1 %more, label %each_group, label %exit",
@@ -151,8 +154,15 @@ class SpanPrinter:
                 return self._positions(_GROUP_START, [block * self._lanes for block in range(_GROUP)])
             case "index_in_block":
                 return integers(range(lanes), "i16")
-            case "load" | "store" if level is Level.BLOCK:
-                return self._scales(step.value, *args)
+            case "load" if level is Level.BLOCK:
+                buffer = self._scales["load"][step.value] = self._buffer(2 * _GROUP)
+                bits = self._memory.as_high_half(build.load(buffer, "i16", _GROUP), False)
+                return build.cast("bitcast", bits, "float")
+            case "store" if level is Level.BLOCK:
+                buffer = self._scales["store"][step.value] = self._buffer(2 * _GROUP)
+                bits = build.cast("bitcast", build.widen(args[0], _GROUP), "i32")
+                build.store(buffer, self._memory.high_half(bits, False))
+                return args[0]
             case "load":
                 if (whole := step._replace(plane=0)) not in self._planes:
                     self._planes[whole] = self._memory.load(step.value, self._vector, step.kind)
@@ -175,24 +185,21 @@ class SpanPrinter:
         )
         return build.binary("add", build.widen(first, len(offsets)), integers(offsets))
 
-    def _scales(self, index: int, new: Value | None = None) -> Value:
-        """Loads or stores the group's. Its last blocks may lie past the end of the row."""
-        build, buffer, label = self._build, self._buffer(2 * _GROUP), self._build.fresh_name()
-        stored = build.offset(Value(f"%a{index}", "ptr"), _GROUP_START, 2)
-        if new:
-            bits = build.cast("bitcast", build.widen(new, _GROUP), "i32")
-            build.store(buffer, self._memory.high_half(bits, False))
-        target, source = (stored, buffer) if new else (buffer, stored)
-        size = build.binary("mul", Value("%count", "i64"), 2)
-        is_short = build.binary("icmp ult", size, 2 * _GROUP, "i1")
-        build.lines.append(f"br {is_short}, label %{label}.short, label %{label}.whole, !prof !0")
-        for side, length in (("short", size), ("whole", constant(2 * _GROUP, "i64"))):
-            copy = f"call void @llvm.memcpy.p0.p0.i64({target}, {source}, {length}, i1 false)"
-            build.lines += [f"{label}.{side}:", copy, f"br label %{label}"]
-        build.lines.append(f"{label}:")
-        return new or build.cast(
-            "bitcast", self._memory.as_high_half(build.load(buffer, "i16", _GROUP), False), "float"
-        )
+    def _copy_scales(self, op: str) -> list[str]:
+        """Between the group's and their buffers. Its last blocks may lie past the end of the row."""
+        build = self._build
+        build.lines = [f"%{op}.size = mul i64 %count, 2", f"%{op}.is_short = icmp ult i64 %count, {_GROUP}"]
+        build.lines.append(f"br i1 %{op}.is_short, label %{op}.short, label %{op}.whole, !prof !0")
+        for side, size in (("short", f"%{op}.size"), ("whole", 2 * _GROUP)):
+            build.lines.append(f"{op}.{side}:")
+            for index, buffer in self._scales[op].items():
+                stored = build.offset(Value(f"%a{index}", "ptr"), _GROUP_START, 2)
+                target, source = (stored, buffer) if op == "store" else (buffer, stored)
+                build.lines.append(
+                    f"call void @llvm.memcpy.p0.p0.i64({target}, {source}, i64 {size}, i1 false)"
+                )
+            build.lines.append(f"br label %{op}.done")
+        return [*build.lines, f"{op}.done:"]
 
     def _reduction(self, step: Instruction) -> Value:
         build, op = self._build, "max" if step.op == "block_max" else "add"
