@@ -266,7 +266,7 @@ def test_timms_lookahead_resumes():
     assert_equal(train(second, range(3, 7)), train(first, range(3, 7)))
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled
 @each_rule
 def test_the_hidden_step_of_distributed_checkpoint_only_creates_state(rule):
     model = nn.ParameterList(weights(dtype=torch.bfloat16))

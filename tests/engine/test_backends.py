@@ -21,7 +21,7 @@ from ravine._backends.tiles import Tile, cut
 from ravine._expressions.kernel import Access, Grid
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 @each_rule
 @each_storage
 def test_kernels_equal_eager(rule, dtype, storage):
@@ -34,7 +34,7 @@ SIZES = st.sampled_from([0, 1, 2, 3, 15, 16, 17, 31, 33, 48, 64, 130])
 LAYOUTS = st.sampled_from(["contiguous", "contiguous", "transposed", "spaced"])
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled
 @each_rule
 @settings(max_examples=12)
 @given(
@@ -53,7 +53,7 @@ def test_any_shapes_and_strides(rule, shapes, layouts, storage):
     assert_same(rule, fused, plain, shapes, dtype)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["AdamW", "Lamb", "Adafactor", "Prodigy"])
 @pytest.mark.parametrize("layout", ["contiguous", "spaced"])
 def test_tensors_of_many_tiles_and_chunks(name, layout, monkeypatch):
@@ -100,7 +100,7 @@ def test_kernels_for_avx512_use_whole_registers():
     assert any("vsqrtps" in line and "zmm" in line for line in assembly.splitlines())
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled
 @each_rule
 @each_backend
 def test_results_do_not_depend_on_threads(rule, backend, threads, monkeypatch):

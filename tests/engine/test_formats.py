@@ -73,7 +73,7 @@ def test_stochastic_rounding_picks_a_neighbour_without_bias(dtype, target):
     assert param.double().mean().item() == pytest.approx(target, abs=0.004 * (high.item() - low.item()))
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled
 @each_format
 @pytest.mark.parametrize("rounding", ["stochastic", "compensated"])
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_adagrads_sum_keeps_growing(state_format):
     assert sums.std() < 15
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @each_code
 @pytest.mark.parametrize("cls", [ravine.AdamW, ravine.Lion, ravine.AdEMAMix, ravine.Prodigy])
 @pytest.mark.parametrize("transposed", [False, True])
@@ -205,7 +205,7 @@ def test_codes_are_ordered_and_finite_with_a_zero(state_format, name):
     assert (values == 0).sum() == 1
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 @each_rule
 @each_code
 def test_gradients_of_any_size_stay_finite(rule, state_format):
@@ -215,7 +215,7 @@ def test_gradients_of_any_size_stay_finite(rule, state_format):
         assert steps_with(optimizer, grad, 3).isfinite().all()
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 @each_rule
 @each_backend
 @pytest.mark.parametrize("state_format", ["fp32", "8bit"])
@@ -228,7 +228,7 @@ def test_a_bad_gradient_shows_in_the_weight_and_never_becomes_a_number(rule, bac
         assert not steps_with(optimizer, grads, 1)[5, 7].isfinite()
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled
 @each_rule
 @pytest.mark.parametrize(("state_format", "tolerance"), [("bf16", 0.02), ("8bit", 0.1), ("4bit", 0.45)])
 def test_low_precision_state_follows_fp32(rule, state_format, tolerance):
@@ -284,7 +284,7 @@ def test_a_copy_of_the_weights_is_never_narrower_than_they_are():
     assert_equal([optimizer.state[param]["p0"] for param in train(optimizer, 3)], weights())
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 @each_rule
 def test_replicas_round_alike_and_leave_the_generator_alone(rule):
     results = []

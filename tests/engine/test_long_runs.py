@@ -12,7 +12,7 @@ import ravine
 SHAPE, STEPS = (256, 64), 2000
 # The usual betas: with the table's short memories, a rounding error would soon be forgotten.
 OPTIONS = {name: {"lr": 2e-2} for name in RULES} | {
-    **{name: {"lr": 1.0, "d0": 1e-3} for name in RULES if "Prodigy" in name or "DAdapt" in name},
+    **{name: {"lr": 0.3, "d0": 1e-3} for name in RULES if "Prodigy" in name or "DAdapt" in name},
     **{name: {"lr": 2e-3} for name in ("Lion", "ClipLion", "AdaLRLion", "CAME", "AdEMAMix")},
     "Adam": {"lr": 2e-2, "amsgrad": True},
     "SGD": {"lr": 5e-3, "momentum": 0.9},

@@ -13,7 +13,7 @@ from ravine._demo.results import state_bytes
 ODD = [(768, 4), (101, 77), (3, 701), (70_001, 3), (33, 7, 3, 3)]
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 @each_backend
 @pytest.mark.parametrize("outliers", [[0], [0, 5, 9]])
 @pytest.mark.parametrize("ratio", [1e-1, 1e-2, 1e-3])

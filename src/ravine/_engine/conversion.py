@@ -58,7 +58,7 @@ def _conversion(
     source: tuple[Format, ...], target: tuple[Format, ...], block: int
 ) -> tuple[Kernel, tuple[Stored, ...], HostProgram]:
     value = source[0].decode("old")
-    value = times_root(value, source[1], source[1].decode("old squares")) if source[1:] else value
+    value = times_root(value, source[1], "old squares") if source[1:] else value
     value = over_root(value, target[1], target[1].decode("new squares")) if target[1:] else value
     value = where(value == value, value, math.nan)  # The noise would carry some NaNs' bits into the sign.
     encoded = target[0].encode(value, noise(to_bits(value), block))

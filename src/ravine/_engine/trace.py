@@ -162,14 +162,15 @@ class Trace:
         stored_as = self._format(name, role)
         self.states[name] = State(role, stored_as, role not in roles.NEVER_NEGATIVE)
         if roles.is_relative(stored_as):
-            return roles.times_root(stored_as.decode(name), *self._second_moment({}))
+            return roles.times_root(stored_as.decode(name), *self._second_moment())
         return stored_as.decode(name)
 
-    def _second_moment(self, new: Mapping[str, Expr]) -> tuple[Format, Expr]:
+    def _second_moment(
+        self,
+    ) -> tuple[Format, str]:
         assert self._draft
         name = second_moment(self._draft.states) or ""
-        stored_as = self._format(name, self._draft.states[name].role or Role.SQUARES)
-        return stored_as, new[name] if name in new else stored_as.decode(name)
+        return self._format(name, Role.SQUARES), name
 
     def _format(self, name: str, role: Role) -> Format:
         variant, use = self._variant, self._draft.use_of(name) if self._draft else Use.PLAIN
@@ -197,7 +198,9 @@ class Trace:
             return Use.PLAIN
         squares = second_moment(self.states) or ""
         is_quantized = squares in divisors and not isinstance(self.states[squares].format, Float)
-        return Use.OVER_ROOT if is_quantized else Use.DIVIDED
+        # The rounding errors of two 4-bit momenta, as in Adan, would add up to too much.
+        momenta = sum(state.role is Role.AVERAGE for state in self.states.values())
+        return Use.OVER_ROOT if is_quantized and momenta < 2 else Use.DIVIDED
 
     def statistic(self, name: str, space: Space, is_signed: bool = True) -> Expr:
         """State that is smaller than the weight, and so always at full precision. It starts at zero."""
@@ -217,7 +220,8 @@ class Trace:
             stored_as = self._weight_format if name == WEIGHT else self.states[name].format
             if roles.is_relative(stored_as):
                 # Over the unrounded root: rounding the second moment then leaves the next update alone.
-                value = roles.over_root(value, *self._second_moment(self.values))
+                code, squares = self._second_moment()
+                value = roles.over_root(value, code, self.values.get(squares, code.decode(squares)))
             encoded = stored_as.encode(value, self._noise)
             stores[name] = dict(zip(stored_as.arrays(name), encoded, strict=True))
         return stores

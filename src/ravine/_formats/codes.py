@@ -45,10 +45,6 @@ def _scale(bits: Expr) -> Expr:
     return from_bits(where(bits < INFINITY, bits, 0x7FC00000))
 
 
-def _one_to_two(noise: Noise) -> Expr:
-    return from_bits((noise.element >> 9) | (_ONE + 64))
-
-
 @dataclass(frozen=True)
 class Logarithmic:
     """An 8-bit float with 3 bits of mantissa, whose top exponent stands for the block's scale.
@@ -59,6 +55,7 @@ class Logarithmic:
 
     signed: bool
     block: int
+    is_sum: bool = False
 
     @property
     def _top_exponent(self) -> int:
@@ -75,7 +72,7 @@ class Logarithmic:
 
     def encode(self, x: Expr, noise: Noise) -> tuple[Expr, ...]:
         # The noise covers 16 of the 20 bits that go. A sum of millions of terms would miss the other four.
-        bits = to_bits(x) if self.signed else to_bits(x) + 8
+        bits = to_bits(x) + 8 if self.is_sum else to_bits(x)
         rounded = high_half((bits >> 4) + (noise.element >> 16))
         size, span = rounded & 0x7FF, self._top_exponent << 3
         scale = at_least(block_max(size) & 0x7F8, span + 8)
@@ -98,37 +95,39 @@ class Powers:
     def arrays(self, name: str) -> tuple[Stored, ...]:
         return _arrays(name, "uint4", self.block)
 
-    def decode(self, name: str) -> Expr:
+    def _power(self, name: str) -> tuple[Expr, Expr]:
+        """The value's bits, and a factor that is 1 unless the scale is 0, NaN or edited."""
         codes, scales = self.arrays(name)
-        is_wide = (scale := load(scales)) < 0
-        step = high_half(where(is_wide, lift(2 * _OCTAVE, "int"), _OCTAVE))
-        fields = from_bits(as_high_half(load(codes, "short") * step))
-        return fields * where(is_wide, 2.0**97, 2.0**112) * abs(scale)
+        code, scale = load(codes, "short"), load(scales)
+        step = where(scale < 0, lift(2 * _OCTAVE, "int"), _OCTAVE)
+        top = at_least(to_bits(scale) & INFINITY, 15 * step + _OCTAVE)
+        half = where(code == 0, 0, code * high_half(step) + high_half(top - 15 * step))
+        return as_high_half(half), abs(scale) / from_bits(top)
+
+    def decode(self, name: str) -> Expr:
+        bits, factor = self._power(name)
+        return from_bits(bits) * factor
 
     def encode(self, x: Expr, noise: Noise) -> tuple[Expr, ...]:
-        size = abs(x)
-        largest, halves = _largest(x), high_half(to_bits(size))
-        smallest = 0 - as_high_half(block_max((0 - halves) & 0x7FFF)) & MAGNITUDE  # of those that are not 0
-        narrow = at_least((largest + (_OCTAVE - 1)) & INFINITY, 16 * _OCTAVE)
-        is_wide = (smallest > 0) & (smallest < narrow - 14 * _OCTAVE) & (largest < 252 * _OCTAVE)
-        scale = where(is_wide, _power_of_4_above(largest), narrow)
-        step = where(is_wide, lift(2 * _OCTAVE, "int"), _OCTAVE)
-        # The noise spans the gap to the next power.
-        below, gap = from_bits(to_bits(size) & (0 - step)), where(is_wide, 3, 1)
-        rounded = high_half(to_bits(below * (_one_to_two(noise) * gap - gap) + size))
-        fields = at_least(rounded - high_half(scale - 15 * step), high_half(step))
-        code = fields * high_half(3 * 65536 - (step >> 7)) >> 8
-        return where(halves == 0, 0, code), _scale(scale) * where(is_wide, -1, 1)
+        exponent = high_half((to_bits(x) + 64 >> 7) + (noise.element >> 16)) & 255
+        top = at_least(block_max(exponent), 16)
+        smallest = (0 - block_max((0 - exponent) & 255)) & 255  # of those that are not 0
+        is_wide = (smallest > 0) & (smallest < top - 14) & (top < 252)
+        step = where(is_wide, lift(2, "short"), 1)
+        top = where(is_wide, at_least(top + 1 & 254, 32), top)
+        # Halfway between two powers of 4, a value goes up one time in three, which leaves no bias.
+        goes_up = is_wide & (noise.block >> 16 < 65536 // 3)
+        octaves = exponent - (top - 15 * step - where(goes_up, lift(1, "short"), 0))
+        code = where(exponent == 0, 0, at_least(octaves, step) * (3 - step) >> 1)
+        return code, _scale(as_high_half(top << 7)) * where(is_wide, -1, 1)
 
-    @staticmethod
-    def root(x: Expr) -> Expr:
-        """Within a few percent of 1.19 times the root: halving the bits halves the exponent."""
-        return from_bits((to_bits(x) >> 1) + _ROOT_OFFSET)
+    def times_root(self, value: Expr, name: str) -> Expr:
+        """Within 1% of 1.19 times the root: halving the bits halves the exponent."""
+        return value * from_bits((self._power(name)[0] >> 1) + _ROOT_OFFSET)
 
-    @staticmethod
-    def over_root(value: Expr, x: Expr) -> Expr:
-        """This undoes `root` exactly where x is 0 or a power of 2."""
-        return value * from_bits(_INVERSE_ROOT_OFFSET - (to_bits(abs(x)) >> 1))
+    def over_root(self, value: Expr, x: Expr) -> Expr:
+        """This undoes `times_root` exactly where x is 0 or a power of 2."""
+        return value * from_bits(_INVERSE_ROOT_OFFSET - (to_bits(x) >> 1))
 
 
 @dataclass(frozen=True)
@@ -192,7 +191,7 @@ class LinearOrPowers(Linear):
         scale = _power_of_4_above(largest)
         moved = abs(x) * from_bits(269 * _OCTAVE - scale)  # so that number 1 is 8.0, exponent 130
         gap = where(moved < 8, 8, 3 * from_bits(to_bits(moved) & _POWER_OF_4))
-        raised = moved + (_one_to_two(noise) - 1) * gap
+        raised = moved + (from_bits((noise.element >> 9) | (_ONE + 64)) - 1) * gap
         # A value far below the first code would, once in a while, become a step far above its own.
         number = where((raised < 8) | (moved < 8 / 64), 0, (to_bits(raised) >> 24) - 64)
         codes = x * self._factor(x)[0]

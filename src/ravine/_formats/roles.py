@@ -47,7 +47,7 @@ class Use(enum.Enum):
 
     PLAIN = enum.auto()
     OVER_ROOT = enum.auto()  # It is divided by the root of the rule's quantized second moment.
-    DIVIDED = enum.auto()  # by any other state, so a small value must not be rounded up to a large one
+    DIVIDED = enum.auto()  # in any other way, so a small value must not be rounded up to a large one
     COMPOUNDED = enum.auto()  # A second moment goes into another, which would multiply up its errors.
     IN_MATRIX = enum.auto()  # Orthogonalising it lifts the errors' directions with the small true ones.
 
@@ -57,7 +57,7 @@ def _quantized(role: Role, use: Use, wants_4_bits: bool, block: int) -> Format:
         case Role.SQUARES, Use.PLAIN, True:
             return Powers(block)
         case Role.SQUARES | Role.ACCUMULATOR, _, _:
-            return Logarithmic(False, block)
+            return Logarithmic(False, block, is_sum=role is Role.ACCUMULATOR)
         case Role.SLOW_AVERAGE, Use.OVER_ROOT, _:
             return Linear("int8", block)
         case (Role.SLOW_AVERAGE, _, _) | (Role.AVERAGE, Use.IN_MATRIX, _):
@@ -84,14 +84,17 @@ def is_relative(stored_as: Format) -> bool:
     return isinstance(stored_as, Linear) and stored_as.dtype.startswith("int")
 
 
-def times_root(value: Expr, stored_as: Format, squares: Expr) -> Expr:
-    """Decodes a relative value, given the second moment and its format."""
-    return value * (Powers.root(squares) if isinstance(stored_as, Powers) else sqrt(squares) + _LEAST_ROOT)
+def times_root(value: Expr, stored_as: Format, squares: str) -> Expr:
+    """Decodes a relative value, given the second moment's format and name."""
+    if isinstance(stored_as, Powers):
+        return stored_as.times_root(value, squares)
+    return value * (sqrt(stored_as.decode(squares)) + _LEAST_ROOT)
 
 
 def over_root(value: Expr, stored_as: Format, squares: Expr) -> Expr:
-    is_cheap = isinstance(stored_as, Powers)
-    return Powers.over_root(value, squares) if is_cheap else value / (sqrt(squares) + _LEAST_ROOT)
+    if isinstance(stored_as, Powers):
+        return stored_as.over_root(value, squares)
+    return value / (sqrt(squares) + _LEAST_ROOT)
 
 
 def block_size(shape: Sequence[int], within_last_dimension: bool = False) -> int:

@@ -9,7 +9,7 @@ from ravine._expressions.kernel import Access, Kernel, Operand
 
 BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "uint8": 8, "int4": 4, "uint4": 4}
 _NATIVE_FLOATS = {"float32": "float", "float16": "half"}
-_PREFETCH_BYTES = 1024
+_PREFETCH_BYTES = 2048
 
 
 def is_vector(operand: Operand) -> bool:
@@ -46,12 +46,13 @@ class Memory:
         if not (self._is_paired and has_elements):
             return build.cast("trunc", build.binary("lshr", x, 16), "i16")
         even, odd = build.halves(x)
-        even = build.binary("lshr", even, 16)
-        if not self._has_avx512:  # LLVM would turn this shift and blend into three shuffles.
-            fenced = build.call("arithmetic.fence", [build.cast("bitcast", even, "float")], even.lanes)
-            even = build.cast("bitcast", fenced, "i32")
+        if not self._has_avx512:  # Without the fence, LLVM turns this shift and blend into three shuffles.
+            shifted = build.cast("bitcast", build.binary("lshr", even, 16), "float")
+            even = build.call("arithmetic.fence", [shifted], even.lanes)
         even, odd = (build.regrouped(half, "i16", x.lanes) for half in (even, odd))
-        return build.shuffle(even, (lane + lane % 2 * x.lanes for lane in range(x.lanes)), odd)
+        return build.shuffle(
+            even, (lane + (x.lanes if lane % 2 else self._has_avx512) for lane in range(x.lanes)), odd
+        )
 
     def _addresses(self, index: int, vector: Value) -> list[Value]:
         """Of the operand's entries for this vector: one run for each plane."""

@@ -11,7 +11,7 @@ from ravine._backends.llvm.schedule import BEFORE_THE_LOOPS, Schedule
 from ravine._backends.llvm.shuffles import reduced
 from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel, Level
 
-_GROUP = 16  # blocks
+_SQUARE = 16  # blocks whose reductions are done together
 _BYTES = {"float": 4, "i32": 4, "i16": 2, "i1": 1}
 _FIRST, _GROUP_START = Value("%first", "i32"), Value("%group", "i64")
 
@@ -23,6 +23,9 @@ class SpanPrinter:
 
     def __init__(self, kernel: Kernel, lanes: int, has_tails: bool, has_avx512: bool) -> None:
         self._kernel, self._lanes, self._has_tails = kernel, lanes, has_tails
+        # A longer group hides more of the wait between phases, but is wasted on short rows.
+        has_rows = any(operand.access in (Access.ROW, Access.COLUMN) for operand in kernel.operands)
+        self._group = _SQUARE if has_rows else 2 * _SQUARE
         self._build, self._schedule = Builder(), Schedule(kernel)
         self._memory = Memory(self._build, kernel, lanes, has_avx512)
         self._lines: dict[int, list[str]] = defaultdict(list)  # by phase
@@ -44,7 +47,7 @@ class SpanPrinter:
                 self._add_to(index, build.call("vector.reduce.fadd", terms, 1, "reassoc"))
         pointers = "".join(f"ptr noalias %a{index}, " for index in range(len(self._kernel.operands)))
         arguments = f"{pointers}ptr noalias %scalars, i64 %vectors, i32 %first, i32 %counted"
-        longest = _GROUP if self._kernel.block > 1 else "%vectors"
+        longest = self._group if self._kernel.block > 1 else "%vectors"
         return "\n".join(
             [
                 *sorted(build.declarations),
@@ -110,7 +113,7 @@ class SpanPrinter:
     def _passed_on(self, x: Value, phase: int) -> Value:
         """Through a buffer. A load spreads a block's value over a vector for free, if it has 32 bits."""
         build, size = self._build, _BYTES[x.element] * x.lanes if phase % 2 else 4
-        buffer = self._buffer(size * _GROUP)
+        buffer = self._buffer(size * self._group)
         with self._in(phase):
             if phase % 2:
                 build.store(self._slot(buffer, size), x)
@@ -139,7 +142,7 @@ class SpanPrinter:
 
     def _instruction(self, number: int) -> Value:
         build, step, level = self._build, self._kernel.instructions[number], self._schedule.levels[number]
-        element, lanes = TYPES[step.kind], (1, _GROUP, self._lanes)[level]
+        element, lanes = TYPES[step.kind], (1, self._group, self._lanes)[level]
         if step.op in BLOCK_OPERATIONS:
             return self._reduction(step)
         args = list(map(self._value, step.args))
@@ -151,16 +154,16 @@ class SpanPrinter:
             case "position":
                 return self._positions(self._vector, self._memory.order)
             case "block_start":
-                return self._positions(_GROUP_START, [block * self._lanes for block in range(_GROUP)])
+                return self._positions(_GROUP_START, [block * self._lanes for block in range(self._group)])
             case "index_in_block":
                 return integers(range(lanes), "i16")
             case "load" if level is Level.BLOCK:
-                buffer = self._scales["load"][step.value] = self._buffer(2 * _GROUP)
-                bits = self._memory.as_high_half(build.load(buffer, "i16", _GROUP), False)
+                buffer = self._scales["load"][step.value] = self._buffer(2 * self._group)
+                bits = self._memory.as_high_half(build.load(buffer, "i16", self._group), False)
                 return build.cast("bitcast", bits, "float")
             case "store" if level is Level.BLOCK:
-                buffer = self._scales["store"][step.value] = self._buffer(2 * _GROUP)
-                bits = build.cast("bitcast", build.widen(args[0], _GROUP), "i32")
+                buffer = self._scales["store"][step.value] = self._buffer(2 * self._group)
+                bits = build.cast("bitcast", build.widen(args[0], self._group), "i32")
                 build.store(buffer, self._memory.high_half(bits, False))
                 return args[0]
             case "load":
@@ -188,9 +191,12 @@ class SpanPrinter:
     def _copy_scales(self, op: str) -> list[str]:
         """Between the group's and their buffers. Its last blocks may lie past the end of the row."""
         build = self._build
-        build.lines = [f"%{op}.size = mul i64 %count, 2", f"%{op}.is_short = icmp ult i64 %count, {_GROUP}"]
+        build.lines = [
+            f"%{op}.size = mul i64 %count, 2",
+            f"%{op}.is_short = icmp ult i64 %count, {self._group}",
+        ]
         build.lines.append(f"br i1 %{op}.is_short, label %{op}.short, label %{op}.whole, !prof !0")
-        for side, size in (("short", f"%{op}.size"), ("whole", 2 * _GROUP)):
+        for side, size in (("short", f"%{op}.size"), ("whole", 2 * self._group)):
             build.lines.append(f"{op}.{side}:")
             for index, buffer in self._scales[op].items():
                 stored = build.offset(Value(f"%a{index}", "ptr"), _GROUP_START, 2)
@@ -210,11 +216,16 @@ class SpanPrinter:
         with self._in(self._phase - 1):
             x = self._counted(self._value(step.args[0]))
             x = build.cast("zext", x, "i32") if op == "add" else x
-            x = combine(*build.halves(x)) if x.lanes > _GROUP else x
-            buffer = self._buffer(_GROUP * (size := _GROUP * _BYTES[x.element]))
+            x = combine(*build.halves(x)) if x.lanes > _SQUARE else x
+            buffer = self._buffer(self._group * (size := _SQUARE * _BYTES[x.element]))
             build.store(self._slot(buffer, size), x)
-        blocks = [build.load(build.offset(buffer, block, size), x.element, _GROUP) for block in range(_GROUP)]
-        return reduced(build, blocks, combine)
+        results = []
+        for start in range(0, self._group, _SQUARE):
+            places = (build.offset(buffer, start + block, size) for block in range(_SQUARE))
+            results.append(reduced(build, [build.load(at, x.element, _SQUARE) for at in places], combine))
+        while len(results) > 1:
+            results = list(map(build.joined, results[::2], results[1::2]))
+        return results[0]
 
     def _counted(self, x: Value) -> Value:
         """Zero in the lanes past the end of a row."""
