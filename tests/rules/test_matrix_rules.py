@@ -70,6 +70,79 @@ def test_steps_on_the_gram_matrix_give_the_plain_steps_result(shape, steps):
         assert (actual - expected).norm() < tolerance * expected.norm()
 
 
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def products(request, monkeypatch):
+    """The dtype that large matrices are multiplied in, whatever this CPU has."""
+    monkeypatch.setattr(newton_schulz, "has_bf16_products", lambda: request.param == torch.bfloat16)
+    return request.param
+
+
+def in_plain_steps(x, steps):
+    """torch's iteration, in the dtype of x."""
+    x = x / x.norm()
+    for a, b, c in steps:
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+@pytest.mark.parametrize("steps", [USUAL, newton_schulz.polar_express(5)], ids=["usual", "polar"])
+@pytest.mark.parametrize("spectrum", ["flat", "power law", "large rows"])
+@pytest.mark.parametrize("is_tall", [False, True])
+def test_the_iteration_is_as_accurate_as_torchs(products, is_tall, spectrum, steps):
+    """Over 16 matrices, since one matrix's rounding errors vary by a quarter."""
+    batch, ranks = gradient((16, 128, 256), 0), torch.arange(1, 129)
+    if spectrum == "power law":
+        batch = gradient((16, 128, 128), 1, 1) / ranks @ batch
+    if spectrum == "large rows":
+        batch /= ranks[:, None] ** 2
+    batch = batch.bfloat16()
+    exact, torchs = (torch.stack([in_plain_steps(x, steps) for x in b]) for b in (batch.double(), batch))
+    ours = newton_schulz.orthogonalised(batch.mT.contiguous() if is_tall else batch, steps, 1e-7, 3.0)
+    assert ours.dtype == products
+    error = ((ours.mT if is_tall else ours).double() / 3 - exact).norm()
+    assert error < (1.05 if products == torch.bfloat16 else 0.05) * (torchs - exact).norm()
+
+
+@pytest.mark.parametrize("shape", [(2, 520, 800), (1, 600, 520)])
+def test_panels_give_the_whole_products_on_any_number_of_threads(products, shape, threads):
+    batch, results = gradient(shape, 0).bfloat16(), []
+    for count in (1, 3):
+        threads(count)
+        results.append(newton_schulz.orthogonalised(batch.clone(), USUAL[:2], 1e-7, 1.0))
+    exact = torch.stack([in_plain_steps(x, USUAL[:2]) for x in batch.double()])
+    assert (results[0] - exact).norm() < (0.01 if products == torch.bfloat16 else 1e-5) * exact.norm()
+    # A last bit of bf16 would show in the weights. In fp32 the order of addition is the BLAS library's.
+    torch.testing.assert_close(*results, rtol=0, atol=0 if products == torch.bfloat16 else 1e-6)
+
+
+@pytest.mark.parametrize("ns_steps", [0, 5])
+def test_muon_is_torchs(products, ns_steps):
+    options = {"lr": 0.01, "ns_steps": ns_steps}
+    shapes = [(128, 256), (256, 128), (128, 128)]
+    both(lambda p: ravine.Muon(p, **options), lambda p: torch.optim.Muon(p, **options), shapes, 0.02, steps=3)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize(
+    ("has_instructions", "is_enabled", "limit", "side", "dtype"),
+    [
+        (True, True, "DEFAULT", 128, torch.bfloat16),
+        (True, True, "AVX512_CORE_BF16", 128, torch.bfloat16),
+        (True, True, "DEFAULT", 127, torch.float32),
+        (True, True, "avx2", 128, torch.float32),
+        (True, False, "DEFAULT", 128, torch.float32),
+        (False, True, "DEFAULT", 128, torch.float32),
+    ],
+)
+def test_bf16_is_used_only_where_it_is_fast(has_instructions, is_enabled, limit, side, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_instructions})
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_enabled)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
+    # No steps, or oneDNN might read the limit and keep it.
+    assert newton_schulz.orthogonalised(gradient((1, 200, side), 0), [], 1e-7, 1.0).dtype == dtype
+
+
 def test_polar_express_is_emerging_optimizers():
     theirs = emerging("orthogonalized_optimizers").Muon
     options = {"lr": 0.01, "momentum": 0.8, "nesterov": True, "weight_decay": 0.1}

@@ -25,7 +25,7 @@ def orthogonalised(batch: Tensor, group: Mapping[str, Any]) -> Tensor:
         newton_schulz.polar_express(count) if group["polar_express"] else [group["ns_coefficients"]] * count
     )
     factor: float = _FACTORS[group["adjust_lr_fn"] or "original"](*batch.shape[1:])
-    return newton_schulz.orthogonalised(batch, steps, group["eps"]).mul_(factor)
+    return newton_schulz.orthogonalised(batch, steps, group["eps"], factor)
 
 
 def momentum_or_adam(

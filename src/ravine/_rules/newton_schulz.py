@@ -1,5 +1,6 @@
 """Moves a batch of matrices towards the nearest orthogonal ones."""
 
+import os
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -18,9 +19,10 @@ _POLAR_EXPRESS = (
 )
 _CLASSICAL, _SAFETY = (1.875, -1.25, 0.375), 1.01
 # Steps on the Gram matrix multiply its rounding errors by the square of their growth. Past this, it is made
-# anew.
-_MOST_GROWTH = {torch.float32: 500, torch.float16: 45}
-_PANEL = 256
+# anew. In bf16, even a run of two steps loses accuracy on a matrix with a few large rows.
+_MOST_GROWTH = {torch.float32: 500, torch.float16: 45, torch.bfloat16: 0}
+_PANEL = 192
+_LEAST_IN_BF16 = 128  # Below this side, a bf16 product's fixed cost outweighs its speed.
 
 
 def polar_express(steps: int) -> list[Coefficients]:
@@ -33,17 +35,19 @@ def polar_express(steps: int) -> list[Coefficients]:
 def _symmetric(onto: Tensor | None, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     """`baddbmm`, for a result that is symmetric. A CPU works out only the panels on and below the
     diagonal."""
-    if (size := left.shape[1]) < 2 * _PANEL or not left.is_cpu:
+    if (size := left.shape[1]) <= 2 * _PANEL or not left.is_cpu:
         return left @ right if onto is None else onto.baddbmm(left, right, beta=beta, alpha=alpha)
-    result = left.new_empty(len(left), size, size)
-    for start in range(0, size, _PANEL):
-        rows, end = slice(start, start + _PANEL), start + _PANEL
-        pair = left[:, rows], right[:, :, :end]
-        panel = (
-            pair[0] @ pair[1] if onto is None else onto[:, rows, :end].baddbmm(*pair, beta=beta, alpha=alpha)
-        )
-        result[:, rows, :end], result[:, :start, rows] = panel, panel[:, :, :start].mT
-    return result
+    results = left.new_empty(len(left), size, size)
+    for index, result in enumerate(results):  # One by one: `baddbmm` would copy each strided panel.
+        for start in range(0, size, _PANEL):
+            end = start + _PANEL
+            panel, pair = result[start:, start:end], (left[index, start:], right[index, :, start:end])
+            if onto is None:
+                torch.mm(*pair, out=panel)
+            else:
+                torch.addmm(onto[index, start:, start:end], *pair, beta=beta, alpha=alpha, out=panel)
+            result[start:end, end:] = panel[_PANEL:].T
+    return results
 
 
 def _runs(steps: Sequence[Coefficients], most_growth: float) -> Iterator[Sequence[Coefficients]]:
@@ -56,13 +60,15 @@ def _runs(steps: Sequence[Coefficients], most_growth: float) -> Iterator[Sequenc
         yield steps[start:]
 
 
-def iterate(x: Tensor, steps: Sequence[Coefficients], uses_gram: bool) -> Tensor:
+def iterate(x: Tensor, steps: Sequence[Coefficients], uses_gram: bool, gain: float = 1) -> Tensor:
     """x <- (a + b * G + c * G**2) x for each (a, b, c), with G = x x^T, or from the right if x is tall.
 
     With `uses_gram`, a run of steps works on G alone, and gathers its factors as `scale + factor`.
+    The last product also multiplies by `gain`, which saves a pass and a rounding.
     """
     is_tall = x.shape[1] > x.shape[2]
-    for run in _runs(steps, _MOST_GROWTH[x.dtype] if uses_gram else 0):
+    runs = list(_runs(steps, _MOST_GROWTH[x.dtype] if uses_gram else 0))
+    for number, run in enumerate(runs, 1):
         gram = _symmetric(None, x.mT, x) if is_tall else _symmetric(None, x, x.mT)
         scale, factor = 1.0, gram
         for index, (a, b, c) in enumerate(run):
@@ -72,15 +78,35 @@ def iterate(x: Tensor, steps: Sequence[Coefficients], uses_gram: bool) -> Tensor
             if index < len(run) - 1:
                 half = _symmetric(gram, z, gram, a)
                 gram = _symmetric(half, half, z, a)
-        x = x.baddbmm(x, factor, beta=scale) if is_tall else x.baddbmm(factor, x, beta=scale)
+        alpha = gain if number == len(runs) else 1
+        x = x.baddbmm(*((x, factor) if is_tall else (factor, x)), beta=alpha * scale, alpha=alpha)
     return x
 
 
-def orthogonalised(batch: Tensor, steps: Sequence[Coefficients], eps: float) -> Tensor:
-    """Few CPUs multiply bf16 quickly, so they use fp32. Elsewhere the Gram matrix needs fp16's precision."""
-    uses_gram = max(batch.shape[1:]) > 1.5 * min(batch.shape[1:])
-    x = batch.float()
-    x = (
-        x / x.norm(dim=2).norm(dim=1).clamp(min=eps)[:, None, None]
-    )  # by rows: the same on any number of threads
-    return iterate(x if x.is_cpu else x.half() if uses_gram else x.bfloat16(), steps, uses_gram)
+def has_bf16_products() -> bool:
+    """Whether torch multiplies bf16 with the CPU's own dot products. Without them, fp32 is faster."""
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "DEFAULT").upper()
+    return bool(
+        torch.cpu.get_capabilities().get("avx512_bf16")
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+        and not limit.endswith(("SSE41", "AVX", "AVX2", "CORE", "VNNI", "VNNI_2"))
+    )
+
+
+def orthogonalised(batch: Tensor, steps: Sequence[Coefficients], eps: float, gain: float) -> Tensor:
+    """`gain` times the result, in the precision that the device multiplies fastest. May overwrite `batch`."""
+    short, long = sorted(batch.shape[1:])
+    uses_gram = long > 1.5 * short
+    in_bf16 = batch.is_cpu and short >= _LEAST_IN_BF16 and has_bf16_products()
+    x = batch.bfloat16() if in_bf16 else batch.float()
+    # By rows: the same on any number of threads.
+    norms = x.norm(dim=2, dtype=torch.float32).norm(dim=1).clamp(min=eps)
+    if in_bf16:
+        for matrix, norm in zip(x, norms, strict=True):  # A scalar divides without a copy in fp32.
+            matrix.div_(norm)
+    else:
+        x.div_(norms[:, None, None])
+    if not x.is_cpu:  # The Gram matrix needs fp16's precision.
+        x = x.half() if uses_gram else x.bfloat16()
+    return iterate(x, steps, uses_gram, gain) if steps else x.mul_(gain)
