@@ -1,7 +1,8 @@
 """The benchmark's rows."""
 
+import re
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -49,7 +50,7 @@ CASES = {
     "schedule-free": Case(rules.ScheduleFreeAdamW, 28, ("schedulefree",)),
     "ademamix": Case(rules.AdEMAMix, 36, ("bitsandbytes AdEMAMix",)),
     "adamw-caution": Case(partial(rules.AdamW, caution=True), 36),
-    "muon": Case(rules.Muon, 24, ("emerging-optimizers Muon",), shapes="hidden"),
+    "muon": Case(rules.Muon, 24, ("torch Muon", "emerging-optimizers Muon"), shapes="hidden"),
     "adamw-bf16": Case(rules.AdamW, 14, ("torch fused AdamW",), _BF16),
     "adamw-compensated": Case(partial(rules.AdamW, weight_rounding="compensated"), 16, (), _BF16),
     "adamw-8bit": Case(
@@ -86,6 +87,23 @@ CASES = {
     "lamb-eager": Case(partial(rules.Lamb, backend="eager"), 40, _LAMB),
     "prodigy-eager": Case(partial(rules.Prodigy, backend="eager"), 48, ("prodigyopt",)),
 }
+# Rows on bf16 weights, by their shapes. The first word of a row is a rule, and the second its state format.
+_BF16_ROWS = {
+    None: ("prodigy-8bit",),
+    "llama": ("adamw-8bit", "adamw-4bit", "lion-8bit", "prodigy-8bit"),
+    "conv": ("adamw-8bit", "adafactor", "came-8bit"),
+    "conv, channels_last": ("adamw-8bit", "adafactor", "came-8bit"),
+    "ragged": ("adamw-8bit", "adamw-4bit", "adafactor"),
+}
+CASES |= {f"adamw-{shapes}": Case(rules.AdamW, 28, shapes=shapes) for shapes in ("llama", "conv", "ragged")}
+
+
+@cache
+def _on_bf16(row: str) -> Case:
+    if row in CASES and CASES[row].dtype == _BF16:
+        return CASES[row]._replace(peers=())
+    name = row.replace("-", "")
+    return Case(partial(create, name), bytes_moved(on_a_matrix(name, _BF16)[1]), (), _BF16)
 
 
 def all_cases() -> dict[str, Case]:
@@ -94,6 +112,9 @@ def all_cases() -> dict[str, Case]:
     timed = {getattr(case.build, "func", case.build) for case in CASES.values()} | {rules.NoOp}
     others = {rule: name for name, (rule, _) in reversed(NAMED.items()) if rule not in timed}
     cases = dict(CASES)
+    for shapes, rows in _BF16_ROWS.items():
+        suffix = "-" + re.sub("[, _]+", "-", shapes) if shapes else ""
+        cases |= {row + suffix: _on_bf16(row)._replace(shapes=shapes) for row in rows}
     for rule, name in reversed(others.items()):
         peers = (rule._reference.path,) if rule._reference and rule._reference.path else ()
         cases[name.replace("_", "-")] = Case(

@@ -60,6 +60,7 @@ PEERS = {
     "prodigyopt": Peer("prodigyopt", "Prodigy"),
     "transformers Adafactor": Peer("transformers.optimization", "Adafactor"),
     "torch Adafactor": Peer("torch.optim", "Adafactor"),
+    "torch Muon": Peer("torch.optim", "Muon"),
     "emerging-optimizers Muon": Peer(
         "emerging_optimizers.orthogonalized_optimizers", "Muon", (("fp32_matmul_prec", "highest"),)
     ),

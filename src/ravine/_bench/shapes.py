@@ -24,6 +24,21 @@ def _gpt(width: int, layers: int) -> Shapes:
     return [(50257, width), (1024, width), *layer * layers, (width,), (width,)]
 
 
+def _llama(width: int, inner: int, layers: int) -> Shapes:
+    attention = [(width, width), (width // 4, width), (width // 4, width), (width, width)]
+    layer: Shapes = [*attention, (inner, width), (inner, width), (width, inner), (width,), (width,)]
+    return [(32000, width), *layer * layers, (width,)]
+
+
+def _convolutions(widths: tuple[int, ...], blocks: int) -> Shapes:
+    """A block has a 3 x 3, a widening 1 x 1, a depthwise and a narrowing 1 x 1. Each has a norm."""
+    kernels: Shapes = [(widths[0], 3, 3, 3)]
+    for width in widths:
+        wide = 4 * width
+        kernels += [(width, width, 3, 3), (wide, width, 1, 1), (wide, 1, 3, 3), (width, wide, 1, 1)] * blocks
+    return [shape for kernel in kernels for shape in (kernel, kernel[:1], kernel[:1])]
+
+
 MODELS: dict[str, Shapes] = {
     "1b": _gpt(2048, 18),
     "350m": _gpt(1024, 24),
@@ -35,6 +50,12 @@ SHAPES: dict[str, Shapes] = {
     **MODELS,
     # Two of GPT-2's twelve blocks, without the embeddings: what the matrix rules take.
     "hidden": [shape for shape in _gpt(768, 2)[2:] if len(shape) == 2],
+    "llama": _llama(1024, 2816, 6),  # 100M weights
+    **dict.fromkeys(("conv", "conv, channels_last"), _convolutions((64, 128, 256, 512), 4)),  # 24M
+    "ragged": [
+        (10007, 771),
+        *[(2311, 771), (771, 2311), (771, 771), (1001, 333), (2311,), (771,)] * 4,
+    ],  # 26M
     "lora": [(16, 768), (768, 16)] * 250,
     "lora, 10x tensors": [(16, 768), (768, 16)] * 2500,
     "lora, 10x weights": [(160, 768), (768, 160)] * 250,
@@ -83,6 +104,8 @@ def workload(shapes: str, dtype: torch.dtype, device: torch.device) -> Workload:
     params: list[Tensor] = []
     for shape in SHAPES[shapes]:
         weight, grad = (torch.randn(shape, generator=generator, device=device) for _ in range(2))
+        if shapes.endswith("channels_last") and len(shape) == 4:
+            weight, grad = (each.to(memory_format=torch.channels_last) for each in (weight, grad))
         params.append(torch.nn.Parameter((0.02 * weight).to(dtype)))
         params[-1].grad = (1e-3 * grad).to(dtype)
     if shapes == "sparse":  # 512 rows, as an embedding's backward pass leaves them
