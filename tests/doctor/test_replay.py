@@ -8,6 +8,7 @@ from table import RULES, STORAGES, gradient, weights
 from torch import nn
 
 import ravine
+from ravine._rules import newton_schulz
 
 # The first is replayed in part by the rules that allow it; it has quantized state either way.
 SHAPES = ((128, 96), (37,))
@@ -18,7 +19,7 @@ VARIANTS = {
 }
 
 
-def watch(build, dtype=torch.float32, steps=10, shapes=SHAPES):
+def watch(build, dtype=torch.float32, steps=10, shapes=SHAPES, gradient=gradient):
     model = nn.ParameterList(weights(shapes, dtype))
     optimizer = build(model.parameters())
     doctor = ravine.Doctor(optimizer, model)
@@ -44,7 +45,7 @@ def scaling_its_step(rule, factor):
     return Spoilt
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled
 @each_rule
 @pytest.mark.parametrize(("dtype", "options"), VARIANTS.values(), ids=VARIANTS)
 def test_a_right_step_passes(rule, dtype, options):
@@ -61,9 +62,31 @@ def test_compiled_steps_pass_on_matrices_and_vectors(name):
 
 @each_rule
 def test_a_step_of_the_wrong_length_is_found(rule):
-    spoilt = scaling_its_step(rule.cls, 1.5 if rule.uses_torch_code else 1.1)
+    spoilt = scaling_its_step(rule.cls, 1.1)
     report, _ = watch(lambda params: spoilt(params, backend="eager", **rule.options))
     assert (kinds(report)[0], report.findings[0].layers) == ("wrong_step", (replayed(rule),))
+
+
+def of_rank_four(shape, step, index):
+    return gradient((shape[0], 4), step, 1) @ gradient((4, shape[1]), 0, 2)
+
+
+@pytest.mark.parametrize("cls", [ravine.Muon, ravine.NorMuon])
+@pytest.mark.parametrize("in_bf16", [False, True])
+@pytest.mark.parametrize(
+    ("factor", "grads", "is_wrong"),
+    [
+        (1, gradient, False),
+        (1.1, gradient, True),
+        (0.9, gradient, True),
+        (1, of_rank_four, False),
+        (-1, of_rank_four, True),
+    ],
+)
+def test_muons_rounding_errors_are_told_from_a_wrong_step(cls, in_bf16, factor, grads, is_wrong, monkeypatch):
+    monkeypatch.setattr(newton_schulz, "has_bf16_products", lambda: in_bf16)
+    _, replays = watch(scaling_its_step(cls, factor), steps=34, shapes=[(128, 128)], gradient=grads)
+    assert [each.is_wrong for each in replays] == [is_wrong] * 2
 
 
 @pytest.mark.parametrize(("factor", "is_wrong"), [(1, False), (0, True), (-1, True)])
