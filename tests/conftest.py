@@ -1,10 +1,11 @@
 import os
 import sys
-from collections import Counter
+from collections import defaultdict
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from sampling import covering, values_of
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")  # No test downloads, and bitsandbytes would try to.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -17,12 +18,15 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a test marked `sampled(n)`, every nth case runs by default. Each test starts at another one."""
-    counts = Counter()
+    """The cases of a `sampled` test that are not needed to meet each value once become exhaustive."""
+    tests = defaultdict(list)
     for item in items:
-        if (marker := item.get_closest_marker("sampled")) and not item.get_closest_marker("exhaustive"):
-            counts[item.function] += 1
-            if (counts[item.function] + len(item.originalname)) % marker.args[0]:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("exhaustive"):
+            tests[item.path, item.originalname].append(item)
+    for cases in tests.values():
+        chosen = covering({item.name: values_of(item) for item in cases})
+        for item in cases:
+            if item.name not in chosen:
                 item.add_marker(pytest.mark.exhaustive)
 
 

@@ -109,9 +109,9 @@ def outcome(name, options, dtype):
     return flat(train(optimizer, 8))
 
 
-@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", RULES)
 def test_every_option_has_an_effect(name):
+    usual = {dtype: outcome(name, {}, dtype) for dtype in (torch.float32, torch.bfloat16)}
     for option in sorted(options_of(RULES[name])):
         dtype = (
             torch.bfloat16
@@ -120,7 +120,8 @@ def test_every_option_has_an_effect(name):
         )
         options = changed(name, option)
         others = {key: value for key, value in options.items() if key != option}
-        assert not torch.equal(outcome(name, options, dtype), outcome(name, others, dtype)), option
+        without = outcome(name, others, dtype) if others else usual[dtype]
+        assert not torch.equal(outcome(name, options, dtype), without), option
 
 
 @pytest.mark.parametrize(("relative_step", "expected"), [(False, 0.1), (True, 0.05)])

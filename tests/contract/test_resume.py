@@ -19,7 +19,7 @@ def state_tensors(optimizer):
     return [value for own in optimizer.state.values() for value in own.values() if torch.is_tensor(value)]
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 @each_rule
 @each_storage
 def test_resumes_bit_for_bit(rule, dtype, storage):
@@ -51,7 +51,6 @@ def test_groups_are_plain_and_name_the_rule_and_format(rule):
     assert {type(value) for value in values} <= {int, float, bool, str, type(None)}
 
 
-@pytest.mark.sampled(5)
 @each_rule
 def test_state_follows_the_parameters_device(rule):
     first = rule.build(weights(), state_format="8bit")
@@ -60,7 +59,7 @@ def test_state_follows_the_parameters_device(rule):
     assert {tensor.device.type for tensor in state_tensors(elsewhere)} == {"meta"}
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @each_rule
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))]
@@ -82,7 +81,7 @@ def test_loading_shares_no_memory_and_an_empty_state_loads():
     assert not {t.data_ptr() for t in state_tensors(first)} & {t.data_ptr() for t in state_tensors(second)}
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled
 @each_rule
 @pytest.mark.parametrize(("saved", "live"), [("fp32", "8bit"), ("8bit", "fp32"), ("4bit", "8bit")])
 def test_state_is_converted_to_the_live_format(rule, saved, live):

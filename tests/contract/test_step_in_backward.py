@@ -37,7 +37,7 @@ def loop(model, optimizer, steps, accumulation=1, after_backward=lambda: None):
     return list(model.parameters())
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", sorted(RULES.keys() - ESTIMATE_D))
 @pytest.mark.parametrize(
     ("dtype", "state_format", "accumulation"), [(torch.float32, "auto", 1), (torch.bfloat16, "4bit", 3)]

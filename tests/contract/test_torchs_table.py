@@ -82,7 +82,7 @@ def assert_close(info, actual, expected):
     assert_follows(*real, start, 0.05 if info.optim_cls is torch.optim.Muon else 1e-3)
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 @pytest.mark.parametrize(("info", "options"), cases(usable))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64], ids=str)
 def test_steps_and_checkpoints_are_torchs(info, options, dtype):

@@ -11,7 +11,7 @@ import ravine
 from ravine._engine.program import program_for
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @each_rule
 @pytest.mark.parametrize("decay_scaling", ["lr", "schedule"])
 def test_weights_stand_still_while_lr_is_zero(rule, decay_scaling):
@@ -57,7 +57,7 @@ def test_a_tensor_lr_that_is_filled_in_place_is_read_on_every_step():
         assert_equal(train(optimizer, [step]), train(twin, [step]))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @each_rule
 @pytest.mark.parametrize("unscales", [False, True])
 def test_steps_that_a_loss_scaler_skips_leave_no_trace(rule, unscales):

@@ -138,7 +138,7 @@ def after_an_outlier(optimizer, size):
     return train(optimizer, range(2, 6))[0]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @each_rule
 @each_format
 def test_one_huge_gradient_leaves_the_other_weights_finite(rule, state_format):

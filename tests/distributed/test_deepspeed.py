@@ -85,7 +85,7 @@ def _trains_and_resumes(config, rule, folder, options):
     assert_follows(unbroken, list(model.parameters()), network().parameters(), tolerance, flips=5e-3)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("config", "rule", "options"),
     [

@@ -30,7 +30,6 @@ def _clip_copies(params, limit):
     torch.nn.utils.clip_grad_norm_(params, limit)
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("name", "max_grad_norm"), [("Rprop", None), ("Lamb", 0.5), ("CAME", None)])
 def test_sums_run_over_all_shards(ranks, name, max_grad_norm):
     ranks[2].run(_follows_the_unsharded_original, name, max_grad_norm)

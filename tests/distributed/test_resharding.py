@@ -98,14 +98,13 @@ def assert_resumes(ranks, rule, storage, saving, loading, folder, is_full=False)
 MOVES = [(2, 3), (3, 1), (1, 2)]
 
 
-@pytest.mark.sampled(5)
 @pytest.mark.parametrize("rule", RULES)
 def test_every_rule_resumes_on_another_number_of_ranks(ranks, rule, tmp_path):
     before, after = MOVES[list(RULES).index(rule) % len(MOVES)]
     assert_resumes(ranks, rule, low_precision_storage(rule, 0), ("fsdp", before), ("fsdp", after), tmp_path)
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 @pytest.mark.parametrize("is_full", [False, True], ids=["sharded", "full"])
 @pytest.mark.parametrize(("before", "after"), MOVES)
 @pytest.mark.parametrize(

@@ -48,13 +48,22 @@ def _equals_unsharded(rule, storage, how):
     return optimizer.effective_lr()
 
 
-@pytest.mark.sampled(16)
+@pytest.mark.sampled
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize(("how", "count"), SHARDINGS)
+@pytest.mark.parametrize(
+    ("how", "count"),
+    # One rank cuts nothing, so it must not be the only case that a rule meets.
+    [pytest.param(*each, marks=[pytest.mark.exhaustive] * (each[1] == 1)) for each in SHARDINGS],
+)
 def test_twenty_steps_equal_the_unsharded_run(ranks, how, count, rule):
     for storage in ("fp32", low_precision_storage(rule, SHARDINGS.index((how, count)))):
         step_sizes = ranks[count].run(_equals_unsharded, rule, storage, how)
         assert step_sizes == step_sizes[:1] * count
+
+
+@pytest.mark.parametrize("rule", ["Lamb", "Muon"])
+def test_a_single_rank_equals_the_unsharded_run(ranks, rule):
+    ranks[1].run(_equals_unsharded, rule, "bf16-8bit", "fsdp")
 
 
 def _with_options(rule, how, options):
@@ -65,7 +74,7 @@ def _with_options(rule, how, options):
         assert not torch.equal(result[0], params_of(unsharded(rule))[0])
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("rule", "options"),
     [
@@ -120,7 +129,6 @@ def _any_placement(rule, storage, options):
     assert_same_state(whole_state(optimizer), whole_state(twin))
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("rule", "storage", "options"),
     [

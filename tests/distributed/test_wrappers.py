@@ -40,7 +40,6 @@ def _replicas(rule):
     assert not torch.equal(model.module.weight, start)
 
 
-@pytest.mark.sampled(3)
 @pytest.mark.parametrize("rule", RULES)
 def test_ddp_replicas_stay_identical_whatever_their_seeds_and_threads(ranks, rule):
     ranks[2].run(_replicas, rule)

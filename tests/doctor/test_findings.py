@@ -66,7 +66,6 @@ SOUND = {
 }
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore:DAdapt")
 @pytest.mark.parametrize(("kind", "rule", "options"), FAULTS.values(), ids=FAULTS)
 def test_a_fault_comes_first_and_its_remedy_lowers_the_loss(kind, rule, options):

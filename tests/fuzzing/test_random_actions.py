@@ -1,16 +1,17 @@
-"""Random sequences of what people do to an optimizer, done to ravine's and to torch's alike."""
+"""Random sequences of what people do to an optimizer, checked against torch's and against a fresh copy."""
 
 import copy
 import random
 
 import pytest
 import torch
-from table import gradient, params_of, through_a_file, weights
+from marks import each_backend, each_format, each_rule
+from table import assert_equal, gradient, params_of, through_a_file, weights
 from torch import nn
 
 import ravine
 
-RULES = {
+IN_TORCH = {
     "AdamW": {"betas": (0.8, 0.9), "weight_decay": 0.1},
     "Adam": {"amsgrad": True, "weight_decay": 0.1},
     "SGD": {"momentum": 0.9, "dampening": 0.2},
@@ -88,11 +89,11 @@ GRADIENTS = [
 ]
 
 
-def run(optimizer, seed):
+def run(optimizer, seed, actions=ACTIONS):
     """Gives the optimizer before and after each step."""
     choose = random.Random(seed)
     for step in range(12):
-        for action in choose.choices(ACTIONS, k=choose.randint(0, 2)):
+        for action in choose.choices(actions, k=choose.randint(0, 2)):
             if action is copy.deepcopy:
                 optimizer = action(optimizer)
             else:
@@ -127,15 +128,15 @@ def assert_alike(ours, theirs, state_error, rounded):
         (rounded.add if is_float and is_quantized else rounded.discard)(param)
 
 
-@pytest.mark.sampled(3)
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", IN_TORCH)
 @pytest.mark.parametrize(("backend", "state_format"), [("llvm", "auto"), ("eager", "auto"), ("llvm", "8bit")])
 @pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 200), marks=pytest.mark.exhaustive)])
 def test_random_actions(name, backend, state_format, seeds):
     def built(package, **options):
         params = weights(SHAPES)
         return getattr(package, name)(
-            [{"params": params[:2]}, {"params": params[2:]}], lr=0.01, **RULES[name], **options
+            [{"params": params[:2]}, {"params": params[2:]}], lr=0.01, **IN_TORCH[name], **options
         )
 
     for seed in seeds:
@@ -146,3 +147,24 @@ def test_random_actions(name, backend, state_format, seeds):
         rounded = set()
         for ours, theirs in zip(*runs, strict=True):
             assert_alike(ours, theirs, 1e-5 if state_format == "auto" else 0.1, rounded)
+
+
+@pytest.mark.sampled
+@each_rule
+@each_backend
+@each_format
+def test_after_random_actions_a_step_is_that_of_a_fresh_copy(rule, backend, state_format):
+    """The copy has no plan, pointers or numbers left from earlier steps."""
+    params = weights(SHAPES)
+    groups = [{"params": params[:2]}, {"params": params[2:]}]
+    optimizer = rule.build(groups, backend=backend, state_format=state_format)
+    # Only the owner of a factored or projected state would know how to resize it.
+    actions = [action for action in ACTIONS if action is not resize]
+    for seed in range(2):
+        steps = run(optimizer, f"{rule.cls.__name__} {backend} {state_format} {seed}", actions)
+        for optimizer in steps:
+            twin = copy.deepcopy(optimizer)
+            for param, other in zip(params_of(optimizer), params_of(twin), strict=True):
+                other.grad = param.grad
+            twin.step()
+            assert_equal(params_of(next(steps)), params_of(twin))

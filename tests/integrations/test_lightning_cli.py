@@ -51,7 +51,6 @@ def vector(module):
     return nn.utils.parameters_to_vector(module.parameters())
 
 
-@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", ["Lion8bit", "AdamW", "AdamWScheduleFree"])
 def test_trains_logs_and_resumes_from_a_class_path(name, tmp_path):
     optimizer = {"class_path": f"ravine.{name}", "init_args": {"lr": 2e-3, "betas": [0.8, 0.9]}}

@@ -57,7 +57,6 @@ def test_takes_over_a_run_that_trainers_adamw_began(tmp_path):
     assert_same_run(run(arguments(tmp_path / "ravine"), "adamw", tmp_path / "torch/checkpoint-3"), expected)
 
 
-@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -85,7 +84,6 @@ def test_schedule_free_resumes_from_the_saved_average(evaluate, tmp_path):
     assert torch.equal(weights(resumed.model), weights(whole.model))
 
 
-@pytest.mark.sampled(3)
 @pytest.mark.parametrize("rule", [ravine.Lion, ravine.Lamb, ravine.Adafactor, ravine.Muon, ravine.Prodigy])
 def test_the_classes_work_as_optimizer_cls_and_kwargs(rule, tmp_path):
     def run_class(folder, resume=None):

@@ -55,7 +55,7 @@ def test_clip_lion(backend):
     torch.testing.assert_close(state["exp_avg"], lion.state[expected]["exp_avg"].float())
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled
 @each_backend
 @pytest.mark.parametrize("timeout", [30, 1200])
 def test_adalr_lion(backend, timeout):

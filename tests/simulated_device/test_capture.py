@@ -20,7 +20,7 @@ def capture(function):
     return graph.replay
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 @each_pairing(1)
 def test_replays_have_the_counts_lr_and_noise_of_ordinary_steps(name, storage):
     refused = pytest.raises(ValueError, match="capturable=True is not supported")
@@ -28,12 +28,13 @@ def test_replays_have_the_counts_lr_and_noise_of_ordinary_steps(name, storage):
         assert_replays_equal_steps(LIKE_CUDA, name, storage, capture)
 
 
-@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", [name for name in RULES if name not in NOT_CAPTURABLE])
 def test_capturable_steps_are_the_usual_ones(name):
-    rule = RULES[name]
-    actual, expected = (train(rule.build(on(LIKE_CUDA), capturable=flag), 3) for flag in (True, False))
-    assert_follows(actual, expected, weights(), 1e-6)
+    rule, shapes = RULES[name], [(64, 96), (37,)]
+    actual, expected = (
+        train(rule.build(on(LIKE_CUDA, shapes), capturable=flag), 3) for flag in (True, False)
+    )
+    assert_follows(actual, expected, weights(shapes), 1e-6)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def events_of_a_step(optimizer):
     return events.copy()
 
 
-@pytest.mark.sampled(11)
+@pytest.mark.sampled
 @each_rule
 @each_storage
 def test_results_are_the_cpus_and_the_host_never_waits(rule, dtype, storage):
@@ -46,13 +46,14 @@ def test_results_are_the_cpus_and_the_host_never_waits(rule, dtype, storage):
         assert_equal(actual, expected)
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled
 @each_rule
 @pytest.mark.parametrize("device", [LIKE_MPS, LIKE_CUDA], ids=["fp32", "fp64"])
 def test_an_lr_on_the_device_is_followed_without_being_read(rule, device):
     lr = torch.tensor(rule.options["lr"]).to(device)
-    optimizer = rule.build(on(device), lr=lr, max_grad_norm=1.0)
-    reference = rule.build(on(device), max_grad_norm=1.0)
+    shapes = [(64, 96), (37,)]  # The lr reaches every other shape as it does one of these.
+    optimizer = rule.build(on(device, shapes), lr=lr, max_grad_norm=1.0)
+    reference = rule.build(on(device, shapes), max_grad_norm=1.0)
     events.clear()
     for step in range(3):
         reference.param_groups[0]["lr"] = rule.options["lr"] / (1 + step)
@@ -61,7 +62,7 @@ def test_an_lr_on_the_device_is_followed_without_being_read(rule, device):
         train(reference, [step])
     assert events["waits"] == 0
     assert optimizer.param_groups[0]["lr"] is lr
-    assert_follows(params_of(optimizer), params_of(reference), weights(), 1e-2, flips=5e-3)
+    assert_follows(params_of(optimizer), params_of(reference), weights(shapes), 1e-2, flips=5e-3)
 
 
 @pytest.mark.parametrize(
@@ -77,14 +78,13 @@ def test_further_small_tensors_add_no_operations(name, storage):
     assert 0 < few == many
 
 
-@pytest.mark.sampled(7)
 @each_rule
 def test_temporaries_are_no_larger_than_a_chunk(rule, monkeypatch):
     monkeypatch.setattr(eager, "_DEVICE_LIMITS", Limits(chunk=1 << 13, packed=1 << 11))
-    shapes = [(256, 128), *[(32, 32)] * 12]
+    shapes = [(128, 128), *[(32, 32)] * 9]  # Each half is more than a chunk.
     largest = events_of_a_step(rule.build(on(LIKE_MPS, shapes), state_format="8bit"))["largest"]
     # The matrix rules need their whole matrices.
-    assert largest == (256 * 128 if rule.uses_torch_code else 1 << 13)
+    assert largest == (128 * 128 if rule.uses_torch_code else 1 << 13)
 
 
 def test_an_operation_that_the_device_lacks_fails_before_any_write(monkeypatch):
@@ -108,7 +108,6 @@ def test_shared_memory_is_told_from_handles_that_lie_close():
         train(ravine.Lion([torch.nn.Parameter(buffer[:600]), torch.nn.Parameter(buffer[400:])]), 1)
 
 
-@pytest.mark.sampled(7)
 @each_rule
 def test_a_run_moves_between_the_device_and_the_cpu_through_its_checkpoint(rule):
     options = {"state_format": "8bit", "backend": "eager"}
