@@ -80,7 +80,7 @@ def of_rank_four(shape, step, index):
         (1.1, gradient, True),
         (0.9, gradient, True),
         (1, of_rank_four, False),
-        (-1, of_rank_four, True),
+        (1.1, of_rank_four, True),
     ],
 )
 def test_muons_rounding_errors_are_told_from_a_wrong_step(cls, in_bf16, factor, grads, is_wrong, monkeypatch):

@@ -19,7 +19,6 @@ FIRST_REPLAY, SHORTEST_WAIT, STEPS_PER_WAIT = 8, 256, 8
 SLICE_SIZE, LARGEST_WHOLE, MODEL_PER_WHOLE = 2**13, 2**20, 64
 # Of the update. Muon's direction passes through bf16, in the reference as well.
 TOLERANCE, BF16_TOLERANCE = 0.02, 0.2
-_NUDGE = 1 + 2**-8  # changes how values round to bf16, and little else
 
 
 def _wide(tensor: Any) -> Tensor:
@@ -44,22 +43,16 @@ class Replay:
         self._before = _wide(self._part(param))
         self._grad = _wide(self._part(param.grad)) * _clip_factor(optimizer)
         self._expected: Tensor | None = None
-        self._noise = 0.0
 
     def _part(self, tensor: Any) -> Any:
         return tensor if self._rows is None else tensor.detach()[: self._rows]
 
-    def _run_reference(self, scale: float = 1) -> Tensor:
-        """`scale` multiplies the gradient, and the state that has a value for each element."""
+    def _run_reference(self) -> Tensor:
         optimizer, weight = self._optimizer, self._before.clone()
-        weight.grad = self._grad * scale
-        own = {
-            name: value * (scale if getattr(value, "shape", None) == weight.shape else 1)
-            for name, value in self._state.items()
-        }
+        weight.grad = self._grad
         # The rule's own class, so that what a subclass adds or breaks counts as a difference.
         group = self._group | {"backend": "eager", "state_format": "auto"}
-        reference: Any = optimizer._declared_by._alone(optimizer.defaults, group, weight, own)
+        reference: Any = optimizer._declared_by._alone(optimizer.defaults, group, weight, self._state)
         # Prodigy's d and the like come from all tensors together, so the reference is told them.
         moved_on = optimizer._plain(optimizer.param_groups[self._group_index])
         running = {name: moved_on[name] for name in optimizer._running}
@@ -71,8 +64,6 @@ class Replay:
         """Called after the step. None if the step itself is not finite."""
         if self._expected is None:
             self._expected = self._run_reference()
-            if self._uses_torch_code:  # On a matrix of low rank, Muon's iteration amplifies rounding errors.
-                self._noise = float((self._run_reference(_NUDGE) - self._expected).square().mean().sqrt())
         actual, expected = _wide(self._part(self._probe.param)), self._expected
         update, error = expected - self._before, actual - expected
         size = float(update.square().mean().sqrt())
@@ -81,7 +72,7 @@ class Replay:
         limits = torch.finfo(self._probe.param.dtype)
         spacing = limits.eps * torch.maximum(self._before.abs(), expected.abs()).clamp(min=limits.tiny)
         tolerance = BF16_TOLERANCE if self._uses_torch_code else TOLERANCE
-        allowed = 2 * spacing + tolerance * (update.abs() + size) + 4 * self._noise
+        allowed = 2 * spacing + tolerance * (update.abs() + size)
         # Rounding can turn the sign in Lion's step for an element here and there.
         misplaced = int((~(error.abs() <= allowed)).sum())
         is_wrong = misplaced > max(2, error.numel() / 100) or misplaced == error.numel()
@@ -92,7 +83,7 @@ class Replay:
             # Another device multiplies in another precision than the reference, which can change the length.
             share = 2 * (TOLERANCE if self._probe.param.is_cpu else tolerance)
             drift = abs(float((error * update).sum()))
-            is_wrong |= drift > float(rounding) + (share * size**2 + 2 * self._noise**2) * error.numel()
+            is_wrong |= drift > float(rounding) + share * float(update.square().sum())
         return Replayed(step, self._probe.layer.name, size, float(error.square().mean().sqrt()), is_wrong)
 
 
