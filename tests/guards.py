@@ -32,7 +32,15 @@ def guarded(tensor, buffers, layout="contiguous"):
 
 
 def guarded_run(
-    rule, shapes, dtype, layouts=("contiguous", "contiguous"), *, device="cpu", steps=3, **options
+    rule,
+    shapes,
+    dtype,
+    layouts=("contiguous", "contiguous"),
+    *,
+    device="cpu",
+    steps=3,
+    expects=None,
+    **options,
 ):
     """The weights after some steps, on the CPU. Fails if a guard cell has changed."""
     buffers, state_layout = [], "aligned" if layouts[0] == "aligned" else "contiguous"
@@ -50,6 +58,7 @@ def guarded_run(
         for index, param in enumerate(params):
             param.grad = guarded(gradient(param.shape, step, index).to(device, dtype), buffers, layouts[1])
         optimizer.step()
+    assert not expects or optimizer.active_backends() == (expects,)
     assert [param.data_ptr() for param in params] == pointers
     result = Result(param.detach().to("cpu", copy=True) for param in params)
     result.is_all_fp32 = dtype is torch.float32 and options.get("state_format", "fp32") in ("auto", "fp32")

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import released
 import torch
+from documented_codes import assert_holds_the_values_of
 from table import FORMATS, RULES
 
 from ravine._optimizer.checkpoint import FORMAT_VERSION
@@ -27,6 +28,7 @@ def test_plain_checkpoints_open_whole_and_continue(folder):
         optimizer = released.new_optimizer(case, model := released.new_model(case))
         optimizer.load_state_dict(checkpoint)
         torch.testing.assert_close(optimizer.state_dict()["state"], checkpoint["state"], rtol=0, atol=0)
+        assert_holds_the_values_of(optimizer, checkpoint)
         groups = [group | {"ravine_format": FORMAT_VERSION} for group in checkpoint["param_groups"]]
         assert optimizer.state_dict()["param_groups"] == groups
         assert case.endswith("bit") == any(key.endswith("_codes") for key in checkpoint["state"][0])

@@ -175,7 +175,7 @@ def test_rows_are_pruned_and_appended(state_format, backend, by_name):
         param.grad = whole.grad[: len(param)].clone()
         optimizer.step()
         uncut.step()
-        is_exact = step == 3 and not by_name and state_format != "4bit"  # which is rounded anew
+        is_exact = step == 3 and not by_name
         tolerance = 1e-4 if is_exact else {"4bit": 0.5}.get(state_format, 0.1)
         assert_follows([param[:50]], [whole[:50]], [start], tolerance)
         assert param.isfinite().all()
@@ -208,6 +208,58 @@ def test_rounding_stays_unbiased_however_often_state_is_reset(reset, capturable)
     # With repeated noise, most would not move at all and the others by 1.5.
     assert float(param.detach().float().mean()) == pytest.approx(1.3, abs=0.005)
     assert param.float().std() < 0.05
+
+
+@pytest.mark.parametrize("name", ["adamw", "adamw8bit", "fused"])
+@pytest.mark.parametrize("copies_the_model", [False, True])
+def test_rounding_stays_unbiased_with_a_new_optimizer_for_each_round(name, copies_the_model):
+    """As in federated learning. A copy of the model has no history, but its gradients are new."""
+    param = nn.Parameter(torch.full((64, 64), 0.04, dtype=torch.bfloat16))
+    start, options = param.detach().float(), {"optimizer": "torch.optim.AdamW"} if name == "fused" else {}
+    for round_number in range(8 if name == "fused" else 60):
+        param = copy.deepcopy(param) if copies_the_model else param
+        optimizer = ravine.create(
+            name, [param], lr=7.5e-5 if name == "fused" else 1e-5, weight_decay=0, **options
+        )
+        for step in range(5):
+            param.grad = (1 + copies_the_model * gradient(param.shape, 5 * round_number + step)).bfloat16()
+            optimizer.step()
+    moved = start - param.detach().float()
+    assert float(moved.mean()) == pytest.approx(3e-3, rel=0.03)
+    assert (moved == 0).float().mean() < 0.005
+    assert moved.std() < 1.2e-3
+
+
+@each_format
+def test_rounding_does_not_depend_on_the_order_of_the_parameters(state_format):
+    def trained(order):
+        params = weights([(64, 96), (64, 96), (37,)], torch.bfloat16)
+        optimizer = ravine.AdamW(params[::order], state_format=state_format)
+        for step in range(3):
+            for index, param in enumerate(params):
+                param.grad = gradient(param.shape, step, index).bfloat16()
+            optimizer.step()
+        return params
+
+    assert_equal(trained(1), trained(-1))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda state: state["exp_avg_sq"].mul_(16),
+        lambda state: state["exp_avg_sq"].zero_(),
+        lambda state: state.update(exp_avg_sq=16 * state["exp_avg_sq"]),
+        lambda state: state.pop("exp_avg_sq"),
+    ],
+)
+def test_editing_a_4_bit_second_moment_leaves_the_momentum_that_is_stored_relative_to_it(edit):
+    optimizer, param, state = after_three_steps("4bit")
+    before = state["exp_avg"].clone()
+    edit(state)
+    optimizer.param_groups[0]["betas"], param.grad = (1 - 1e-9, 0.999), 0 * param.grad
+    optimizer.step()
+    assert_follows([state["exp_avg"]], [before], [0 * before], 0.2)
 
 
 def test_a_run_that_was_reset_resumes_bit_for_bit():

@@ -103,7 +103,7 @@ def changed(name, option):
 
 
 def outcome(name, options, dtype):
-    params = weights(((64, 96), (37,)), dtype)
+    params = weights(((64, 96), (37,), (4, 2, 3, 3)), dtype)
     groups = [{"params": params[:1]}, {"params": params[1:], "use_muon": False}] if "Muon" in name else params
     optimizer = RULES[name].build(groups, **options, backend="eager")
     return flat(train(optimizer, 8))

@@ -44,7 +44,7 @@ def test_groups_are_plain_and_name_the_rule_and_format(rule):
     optimizer = rule.build(weights())
     train(optimizer, 2)
     (group,) = optimizer.state_dict()["param_groups"]
-    assert (group["ravine_rule"], group["ravine_format"]) == (rule.cls.__name__, 2)
+    assert (group["ravine_rule"], group["ravine_format"]) == (rule.cls.__name__, 3)
     values = [
         item for value in group.values() for item in (value if type(value) in (tuple, list) else [value])
     ]
@@ -126,7 +126,7 @@ def saved_by(build, shapes=SHAPES):
 
 def from_the_future():
     saved = saved_by(ravine.AdamW)
-    saved["param_groups"][0]["ravine_format"] = 3
+    saved["param_groups"][0]["ravine_format"] = 4
     return saved
 
 
@@ -145,7 +145,7 @@ def lacking_a_moment():
         (lambda: saved_by(ravine.AdamW, (*SHAPES[:3], (2, 19, 17), ())), r"\(2, 19, 17\).*\(2, 17, 19\)"),
         (lambda: saved_by(lambda p: ravine.AdamW(p, state_format="8bit"), ((96, 64), *SHAPES[1:])), "shape"),
         (lambda: saved_by(ravine.AdamW, SHAPES[:2]), r"hold \[2\] parameters"),
-        (from_the_future, "format 3.*Upgrade"),
+        (from_the_future, "format 4.*Upgrade"),
         (lacking_a_moment, "exp_avg_sq"),
         (lambda: torch.nn.Linear(2, 2).state_dict(), "param_groups"),
     ],

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from documented_codes import assert_holds_the_values_of
 from marks import each_backend, each_format, each_rule
 from table import RULES, assert_equal, assert_follows, gradient, params_of, train, weights
 from torch import nn
@@ -186,9 +187,9 @@ def test_rare_rows_beside_hot_ones(cls, state_format, transposed):
 
 
 @each_code
-@pytest.mark.parametrize("name", ["exp_avg", "exp_avg_sq", "exp_avg_slow"])
-def test_codes_are_ordered_and_finite_with_a_zero(state_format, name):
-    optimizer = ravine.AdEMAMix(ones(torch.float32), state_format=state_format)
+@pytest.mark.parametrize(("rule", "name"), [("Lion", "exp_avg"), ("AdamW", "exp_avg_sq"), ("Prodigy", "s")])
+def test_codes_are_ordered_and_finite_with_a_zero(state_format, rule, name):
+    optimizer = RULES[rule].cls(ones(torch.float32), state_format=state_format)
     optimizer.init_state()
     ((param, state),) = optimizer.state.items()
     codes = state[f"{name}_codes"].view(torch.uint8)
@@ -295,14 +296,38 @@ def test_replicas_round_alike_and_leave_the_generator_alone(rule):
     assert_equal(*results)
 
 
-def test_noise_is_unrelated_between_tensors_steps_and_neighbours():
+@pytest.mark.parametrize("state_format", ["auto", "8bit"])
+def test_noise_is_unrelated_between_tensors_steps_and_neighbours(state_format):
     params = ones() + ones()
-    optimizer, rounded_down = ravine.SGD(params, lr=2**-9), []
+    optimizer, rounded_down = ravine.Lion(params, lr=2**-9, state_format=state_format), []
     for _ in range(2):
-        for param in params:
+        for param, size in zip(params, (1, 0.01 + gradient((64, 128), 0).abs()), strict=True):
             param.data.fill_(1)
-            param.grad = torch.ones_like(param)
+            param.grad = (torch.ones_like(param) * size).to(param.dtype)
         optimizer.step()
         rounded_down += [(param != 1).flatten().float() for param in params]
     correlations = torch.stack(rounded_down + [rounded_down[0].roll(n) for n in (1, 2, 128)]).corrcoef()
     assert (correlations - torch.eye(7)).abs().max() < 0.06
+
+
+@pytest.mark.sampled
+@each_rule
+@each_code
+def test_checkpoints_hold_what_the_docs_say(rule, state_format):
+    optimizer = rule.build(weights([(128, 64), (96, 48)]), state_format=state_format)
+    for step in range(3):
+        for param in params_of(optimizer):  # The last rows have an outlier channel.
+            param.grad = gradient(param.shape, step)
+            param.grad[40:, 5] *= 1e3
+        optimizer.step()
+    assert_holds_the_values_of(optimizer, optimizer.state_dict())
+
+
+@each_code
+@pytest.mark.parametrize("name", ["AdamW", "Lion", "AdEMAMix", "Muon"])
+def test_writing_back_what_was_read_changes_nothing(name, state_format):
+    optimizer = RULES[name].build(weights([(64, 96)]), state_format=state_format)
+    state = optimizer.state[train(optimizer, 2)[0]]
+    for key in [key.removesuffix("_codes") for key in state if key.endswith("_codes")]:
+        before = state[key].clone()
+        assert_follows([state[key].mul_(1)], [before], [0 * before], 1e-6, flips=0.02)

@@ -123,10 +123,22 @@ def test_parameters_that_no_back_end_takes(tensor, message):
     assert not optimizer.state
 
 
-def test_an_unknown_subclass_goes_to_the_eager_back_end():
-    class Tagged(torch.nn.Parameter):
-        pass
+class Tagged(torch.nn.Parameter):
+    pass
 
-    optimizer = ravine.AdamW([Tagged(param.data) for param in weights()])
+
+class Logged(torch.nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("cls", "backend"), [(Tagged, "llvm"), (Logged, "eager")])
+def test_a_subclass_is_fused_unless_it_changes_torchs_functions(cls, backend):
+    optimizer = ravine.AdamW([cls(param.data) for param in weights()])
     assert_equal(train(optimizer, 2), train(ravine.AdamW(weights()), 2))
-    assert optimizer.active_backends() == ("eager",)
+    assert ["Logged" in why for why in optimizer.unfused_parameters().values()] == [True] * 5 * (
+        cls is Logged
+    )
+    assert optimizer.active_backends() == (backend,)

@@ -139,12 +139,14 @@ class Trace:
         has_16_bits = bool(variant.block) and stored.dtype == "bfloat16" and options.max_grad_norm is None
         bits = as_high_half(load(stored, "short")) if has_16_bits else to_bits(load(stored))
         self.grad = from_bits(bits) if has_16_bits else load(stored)
-        self._noise = noise(bits, variant.block)
         if options.max_grad_norm is not None:
             squares = Expr("sum", (self.grad * self.grad,), space=Space.TENSOR, value="of all tensors")
             self.grad = self.grad * (1 / at_least(sqrt(squares) / options.max_grad_norm, 1))
         if draft and draft.shares_squares and stored.dtype != "float16":
             self.grad = _without_overflow(self.grad, has_16_bits)
+            if options.max_grad_norm is None:  # The last bits of a norm must not decide the noise.
+                bits = self.grad.args[0] if has_16_bits else to_bits(self.grad)
+        self._noise = noise(bits, variant.block)
 
     @property
     def is_matrix(self) -> bool:

@@ -39,7 +39,7 @@ def noise(bits: Expr, block: int) -> Noise:
     if not block:  # The key is well mixed and new on every step, so one more round is enough.
         counter = (position() * _GOLDEN + _KEY) ^ bits
         return Noise((counter ^ (counter >> 15)) * 0x846CA68B, _KEY)
-    # A random slope and offset for each block make its elements independent in pairs, with one product each.
+    # A random slope and offset for each block make its elements independent in pairs.
     word = _scramble(block_start(block) * _GOLDEN + _KEY)
-    line = (index_in_block() ^ high_half(bits)) * high_half(word << 16) + high_half(word)
+    line = index_in_block() * high_half(word << 16) + high_half(word) + high_half(bits) * (_GOLDEN >> 16)
     return Noise(as_high_half(line), word * _GOLDEN)

@@ -68,9 +68,9 @@ def _adam_in_eigenbasis(grad: Tensor, group: Mapping[str, Any], state: MatrixSta
         bases = {side: _new_basis(side, basis, state) for side, basis in bases.items()}
         m = _rotated(m, bases)
         if state.is_rounded("exp_avg"):
-            # Its rounding errors have leaked into directions that have no second moment. So hold it to the
-            # largest step that Adam can take.
-            most = max(1, (1 - group["betas"][0]) / (1 - group["betas"][1]) ** 0.5)
+            # Its rounding errors have leaked into directions that have no second moment. So hold it to
+            # twice the largest step that Adam can take.
+            most = 2 * max(1, (1 - group["betas"][0]) / (1 - group["betas"][1]) ** 0.5)
             limit = most * (state["exp_avg_sq"].sqrt() + group["eps"])
             m = m.clamp(-limit, limit)
     root = (1 - group["betas"][1] ** state.count) ** 0.5
