@@ -81,6 +81,10 @@ class Kernel(NamedTuple):
         return max(1, *starts, *(operand.span for operand in self.operands))
 
     @property
+    def has_rows(self) -> bool:
+        return any(operand.access in (Access.ROW, Access.COLUMN) for operand in self.operands)
+
+    @property
     def is_low_precision(self) -> bool:
         """Whether 16 bits or fewer limit its results, so that fp32's last bits are of no account."""
         return any(operand.dtype not in ("float32", "float64") for operand in self.operands)

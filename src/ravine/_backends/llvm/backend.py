@@ -38,9 +38,11 @@ class LlvmBackend(TableBackend):
         has, is_x86 = self._compiler.has, platform.machine().lower() in ("x86_64", "amd64")
         if is_x86 and not has("f16c") and any(operand.dtype == "float16" for operand in kernel.operands):
             raise BackendUnavailableError("this processor has no fp16 conversions")
-        # Planes are independent work already, so one register of each keeps the processor busy.
-        registers = 1 if any(operand.planes > 1 for operand in kernel.operands) else 2
-        lanes = kernel.block if kernel.block > 1 else registers * (16 if has("avx512f") else 8)
+        register = 16 if has("avx512f") else 8
+        if any(operand.planes > 1 for operand in kernel.operands):  # which are independent work already
+            lanes = register
+        else:  # A LoRA's rows are often 16 long.
+            lanes = kernel.block if kernel.block > 1 else 16 if kernel.has_rows else 2 * register
         return module_text(
             contracted(kernel), lanes, is_x86, has_tails or kernel.block == 1, has_transposed, has("avx512bw")
         )

@@ -3,7 +3,7 @@
 import enum
 
 from ravine._backends.llvm.memory import BITS, is_vector
-from ravine._backends.llvm.span import SpanPrinter
+from ravine._backends.llvm.span import span_text
 from ravine._backends.llvm.transposing import BUFFERED, Mover
 from ravine._backends.tables import Field
 from ravine._backends.tiles import Tile
@@ -128,7 +128,7 @@ def module_text(
     written = {Mover.WEIGHT_OUT: kernel.weight if kernel.weight in kernel.targets("store") else None}
     buffers = "\n".join(f"%buffer{index} = alloca [{BUFFERED} x i32], align 64" for index in buffered)
     return f"""
-{SpanPrinter(kernel, lanes, has_tails, has_avx512).text()}
+{span_text(kernel, lanes, has_tails, has_avx512)}
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 declare i64 @llvm.umin.i64(i64, i64)
 {_MODE_DECLARATIONS * is_x86}

@@ -11,22 +11,43 @@ from ravine._backends.llvm.schedule import BEFORE_THE_LOOPS, Schedule
 from ravine._backends.llvm.shuffles import reduced
 from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel, Level
 
-_SQUARE = 16  # blocks whose reductions are done together
+# Blocks in a group. More hide more of the wait between phases, but are wasted on a row that ends sooner.
+_GROUP, _GROUP_IN_ROWS, _GROUP_IN_SHORT_ROWS = 32, 16, 2
+_MOST_BLOCKS_IN_SHORT_ROWS = 4
 _BYTES = {"float": 4, "i32": 4, "i16": 2, "i1": 1}
 _FIRST, _GROUP_START = Value("%first", "i32"), Value("%group", "i64")
 
 
-class SpanPrinter:
-    """`@span` takes a pointer for each operand, the scalars, a count of vectors, the first position,
-    and how many elements of each vector count in sums and block maxima. A vector is a block, if there are any.
-    """
+def span_text(kernel: Kernel, lanes: int, has_tails: bool, has_avx512: bool) -> str:
+    """`@span` takes a pointer for each operand, the scalars, a count of vectors, the first position, and how
+    many elements of each vector count in sums and block maxima. A vector is a block, if there are any."""
+    build, pointers = Builder(), "".join(f"ptr noalias %a{index}, " for index in range(len(kernel.operands)))
+    arguments = f"{pointers}ptr noalias %scalars, i64 %vectors, i32 %first, i32 %counted"
 
-    def __init__(self, kernel: Kernel, lanes: int, has_tails: bool, has_avx512: bool) -> None:
-        self._kernel, self._lanes, self._has_tails = kernel, lanes, has_tails
-        # A longer group hides more of the wait between phases, but is wasted on short rows.
-        has_rows = any(operand.access in (Access.ROW, Access.COLUMN) for operand in kernel.operands)
-        self._group = _SQUARE if has_rows else 2 * _SQUARE
-        self._build, self._schedule = Builder(), Schedule(kernel)
+    def function(name: str, group: int) -> str:
+        body = _Printer(kernel, build, lanes, group, has_tails, has_avx512).body()
+        return f"define internal void @{name}({arguments}) #0 {{\n{body}\n}}"
+
+    if kernel.block > 1 and kernel.has_rows:
+        functions = f"""{function("long", _GROUP_IN_ROWS)}
+{function("short", _GROUP_IN_SHORT_ROWS)}
+define internal void @span({arguments}) alwaysinline {{
+%is_short = icmp ule i64 %vectors, {_MOST_BLOCKS_IN_SHORT_ROWS}
+%loops = select i1 %is_short, ptr @short, ptr @long
+call void %loops({arguments})
+ret void
+}}"""
+    else:
+        functions = function("span", _GROUP)
+    return "\n".join([*sorted(build.declarations), functions, '!0 = !{!"branch_weights", i32 1, i32 100}'])
+
+
+class _Printer:
+    def __init__(
+        self, kernel: Kernel, build: Builder, lanes: int, group: int, has_tails: bool, has_avx512: bool
+    ) -> None:
+        self._kernel, self._lanes, self._group, self._has_tails = kernel, lanes, group, has_tails
+        self._build, self._schedule = build, Schedule(kernel)
         self._memory = Memory(self._build, kernel, lanes, has_avx512)
         self._lines: dict[int, list[str]] = defaultdict(list)  # by phase
         self._phase = BEFORE_THE_LOOPS
@@ -35,7 +56,7 @@ class SpanPrinter:
         self._scales: dict[str, dict[int, Value]] = {"load": {}, "store": {}}  # buffers, by operand
         self._running_sums: dict[int, Value] = {}
 
-    def text(self) -> str:
+    def body(self) -> str:
         build, phases = self._build, self._schedule.phases
         for number in sorted(range(len(phases)), key=phases.__getitem__):
             if number not in self._schedule.sides:
@@ -45,13 +66,9 @@ class SpanPrinter:
             for index, slot in self._running_sums.items():
                 terms = [constant(0, "float"), build.load(slot, "float", self._lanes)]
                 self._add_to(index, build.call("vector.reduce.fadd", terms, 1, "reassoc"))
-        pointers = "".join(f"ptr noalias %a{index}, " for index in range(len(self._kernel.operands)))
-        arguments = f"{pointers}ptr noalias %scalars, i64 %vectors, i32 %first, i32 %counted"
         longest = self._group if self._kernel.block > 1 else "%vectors"
         return "\n".join(
             [
-                *sorted(build.declarations),
-                f"define internal void @span({arguments}) #0 {{",
                 *("entry:", *self._lines[BEFORE_THE_LOOPS], "br label %each_group", "each_group:"),
                 "%group = phi i64 [0, %entry], [%next_group, %group_done]",
                 "%left = sub i64 %vectors, %group",
@@ -62,8 +79,7 @@ class SpanPrinter:
                 *("br label %group_done", "group_done:", f"%next_group = add i64 %group, {longest}"),
                 "%more = icmp ult i64 %next_group, %vectors",
                 "br i1 %more, label %each_group, label %exit",
-                *("exit:", *self._lines[end], "ret void", "}"),
-                '!0 = !{!"branch_weights", i32 1, i32 100}',
+                *("exit:", *self._lines[end], "ret void"),
             ]
         )
 
@@ -196,7 +212,7 @@ class SpanPrinter:
             f"%{op}.is_short = icmp ult i64 %count, {self._group}",
         ]
         build.lines.append(f"br i1 %{op}.is_short, label %{op}.short, label %{op}.whole, !prof !0")
-        for side, size in (("short", f"%{op}.size"), ("whole", 2 * self._group)):
+        for side, size in (("short", f"%{op}.size" if self._group > 2 else 2), ("whole", 2 * self._group)):
             build.lines.append(f"{op}.{side}:")
             for index, buffer in self._scales[op].items():
                 stored = build.offset(Value(f"%a{index}", "ptr"), _GROUP_START, 2)
@@ -216,13 +232,14 @@ class SpanPrinter:
         with self._in(self._phase - 1):
             x = self._counted(self._value(step.args[0]))
             x = build.cast("zext", x, "i32") if op == "add" else x
-            x = combine(*build.halves(x)) if x.lanes > _SQUARE else x
-            buffer = self._buffer(self._group * (size := _SQUARE * _BYTES[x.element]))
+            while x.lanes > (square := min(self._group, 16)):
+                x = combine(*build.halves(x))
+            buffer = self._buffer(self._group * (size := square * _BYTES[x.element]))
             build.store(self._slot(buffer, size), x)
         results = []
-        for start in range(0, self._group, _SQUARE):
-            places = (build.offset(buffer, start + block, size) for block in range(_SQUARE))
-            results.append(reduced(build, [build.load(at, x.element, _SQUARE) for at in places], combine))
+        for start in range(0, self._group, square):
+            places = (build.offset(buffer, start + block, size) for block in range(square))
+            results.append(reduced(build, [build.load(at, x.element, square) for at in places], combine))
         while len(results) > 1:
             results = list(map(build.joined, results[::2], results[1::2]))
         return results[0]
