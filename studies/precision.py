@@ -1,6 +1,6 @@
 """Does low precision cost validation loss?
 
-python -m studies.precision [demo] [long] [pretrained]
+python -m studies.precision [demo] [long] [pretrained] [matrices]
 """
 
 import sys
@@ -42,11 +42,20 @@ TASKS = {
     "demo": text_task,
     "long": partial(text_task, steps=5000, batch_size=8, context=32, build_model=partial(ByteGPT, 64, 32)),
     "pretrained": fine_tune,
+    "matrices": partial(text_task, steps=300),
 }
 FINE_TUNING_LR = {"AdamW": 2e-4}
 RULES = {
     "AdamW": partial(ravine.AdamW, lr=3e-3, weight_decay=0.01),
     "Lion": partial(ravine.Lion, lr=6e-4, betas=(0.9, 0.95), weight_decay=0.05),
+}
+# For the demo's transformer.
+MATRIX_RULES = {
+    "Muon": partial(ravine.Muon, lr=1e-2, adjust_lr_fn="match_rms_adamw"),
+    "NorMuon": partial(ravine.NorMuon, lr=1e-2),
+    "SOAP": partial(ravine.SOAP, lr=1e-2),
+    "GaLore": partial(ravine.GaLore, lr=3e-3, rank=32, scale=1.0),
+    "APOLLO": partial(ravine.APOLLO, lr=3e-3, rank=32),
 }
 STORAGES = {
     "fp32": (None, "fp32"),
@@ -61,6 +70,8 @@ def precision_loss(task, rule, storage, seed):
     dtype, state_format = STORAGES[storage]
 
     def build(model):
+        if rule in MATRIX_RULES:
+            return MATRIX_RULES[rule](model, state_format=state_format, max_grad_norm=1.0)
         lr = {"lr": FINE_TUNING_LR[rule]} if task == "pretrained" else {}
         return RULES[rule](model.parameters(), state_format=state_format, max_grad_norm=1.0, **lr)
 
@@ -70,8 +81,9 @@ def precision_loss(task, rule, storage, seed):
 def main(*tasks):
     print_header("Task", "Rule", "Storage", "Validation loss", "Against fp32")
     for task in tasks or TASKS:
-        for rule in FINE_TUNING_LR if task == "pretrained" else RULES:
-            losses = {name: [precision_loss(task, rule, name, seed) for seed in SEEDS] for name in STORAGES}
+        storages = list(STORAGES)[: 3 if task == "matrices" else None]
+        for rule in {"pretrained": FINE_TUNING_LR, "matrices": MATRIX_RULES}.get(task, RULES):
+            losses = {name: [precision_loss(task, rule, name, seed) for seed in SEEDS] for name in storages}
             for storage, own in losses.items():
                 change = fmean(own) / fmean(losses["fp32"]) - 1
                 print_row(task, rule, storage, mean_and_range(own), f"{change:+.1%}" if change else "")

@@ -47,8 +47,13 @@ class MatrixState:
         >>> Mine = rules.optimizer("Mine", step)
     """
 
-    def __init__(self, items: Sequence[Item], each: int, now: Scalar) -> None:
+    def __init__(self, items: Sequence[Item], each: int, now: Scalar, backend: str) -> None:
         self._items, self._now = items, now
+        # On a GPU, a kernel could fail its first check here, in the middle of a step.
+        is_compiled = (
+            items[0].tensor.is_cpu and items[0].member.layout.is_fusable and backend in ("auto", "llvm")
+        )
+        self._backend = backend if is_compiled else "eager"
         self.count = int(items[0].state["step"]) + 1
         self.seeds = [item.member.number + 1 + (index << 32) for item in items for index in range(each)]
 
@@ -68,7 +73,7 @@ class MatrixState:
         for item in self._items:
             if len((held := self._held(item, name)).parts) > 1:
                 decoded = Encoded(Float(layout.precision), (like.new_empty(layout.shape),))
-                convert(held, decoded, layout)
+                convert(held, decoded, layout, backend=self._backend)
                 held = decoded
             stacks.append(held.parts[0].view(math.prod(layout.shape[:-2]), *layout.shape[-2:]))
         return (torch.cat(stacks) if len(stacks) > 1 else stacks[0]).to(like.dtype)
@@ -80,7 +85,13 @@ class MatrixState:
                 held.parts[0].copy_(own)
             else:
                 seed = {("parameter_key",): np.float64(shape_key(layout.shape)), ("clock",): self._now}
-                convert(Encoded(Float(layout.precision), (own.contiguous(),)), held, layout, seed.copy)
+                convert(
+                    Encoded(Float(layout.precision), (own.to(item.tensor).contiguous(),)),
+                    held,
+                    layout,
+                    seed.copy,
+                    self._backend,
+                )
 
 
 def run(transform: Transform, items: Iterable[Item], groups: Mapping[int, Any], now: Scalar) -> None:
@@ -100,7 +111,11 @@ def run(transform: Transform, items: Iterable[Item], groups: Mapping[int, Any], 
             owners, parts = zip(*entries[start : start + at_once], strict=True)
             blocks = tuple(block for each in parts for block in each)
             batch = torch.cat(blocks) if len(blocks) > 1 else blocks[0]
-            state = [MatrixState(owners, len(batch) // len(owners), now)] if transform.state else []
+            state = (
+                [MatrixState(owners, len(batch) // len(owners), now, groups[group].values["backend"])]
+                if transform.state
+                else []
+            )
             with torch.autocast(
                 batch.device.type, enabled=False
             ):  # The caller's precision is not the rule's.

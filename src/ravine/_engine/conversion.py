@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ravine._backends import select
 from ravine._backends.devices import Uploads
-from ravine._backends.eager.backend import EAGER
 from ravine._backends.interface import Active, Tensors
 from ravine._engine.counts import Clock
 from ravine._engine.host import HostProgram, Leaves
@@ -69,16 +69,24 @@ def _conversion(
 
 
 def convert(
-    source: Encoded, target: Encoded, layout: Layout, seed: Callable[[], Leaves] | None = None
+    source: Encoded,
+    target: Encoded,
+    layout: Layout,
+    seed: Callable[[], Leaves] | None = None,
+    backend: str = "eager",
 ) -> None:
-    """Without a seed the rounding noise is always the same, so that loading gives one result."""
+    """Without a seed the rounding noise is always the same, so that loading gives one result. Another back end
+    than the eager one needs plain, contiguous tensors."""
     if (device := target.parts[0].device).type == "meta":
         return
     tensors, block = source.arrays("old") | target.arrays("new"), target.format.arrays("")[-1].span
     kernel, arrays, host = _conversion(source.formats, target.formats, block if block > 1 else 0)
-    operands = [Tensors([tensors[array]], np.zeros(1, np.int64)) for array in arrays]
+    operands = [
+        Tensors([tensors[array]], np.array([backend != "eager" and tensors[array].data_ptr()], np.int64))
+        for array in arrays
+    ]
     leaves = seed() if seed and host.leaves else dict.fromkeys(host.leaves, np.float64(0))
-    launch = EAGER.bind(kernel, [layout.element_grid()], device)
+    _, launch = select.bind(backend, kernel, [layout.element_grid()], device)
     launch(operands, host(leaves, Uploads(device)), Active.of([0]))
 
 

@@ -66,7 +66,9 @@ class Clock:
 
     def start(self, params: Iterable[Tensor], steps: int = 0) -> None:
         """`steps` is what the state shows, if there is any."""
-        earlier = {_last_clocks.get(param) for param in params} - {None}
+        # Replicas must round alike even if one has a past of its own, so there only the gradients tell.
+        is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+        earlier = {_last_clocks.get(param) for param in params if is_alone} - {None}
         self.steps = steps or max((int(clock.steps) for clock in earlier), default=0)
 
     def claim(self, params: Iterable[Tensor]) -> None:

@@ -223,7 +223,7 @@ class Layout:
         every = list(range(len(self.shape)))
         if array.space is Space.ELEMENTS:
             return every[: len(self.array_shape(array, self.shape))]
-        return [dim for axis, dims in self._axes.items() if axis in array.space for dim in every[dims]]
+        return [dim for axis, dims in self._axes.items() if axis & array.space for dim in every[dims]]
 
     def array_shape(self, array: Stored, shape: Sequence[int]) -> tuple[int, ...]:
         """For the parameter's global shape, or its local one."""

@@ -59,7 +59,10 @@ def add_names(state: dict[str, Any], whole: Layout, clock: Clock) -> None:
 
 def _is_replaced(state: Mapping[str, Any], name: str) -> bool:
     """Whether the entry under the name, or its absence, is newer than the codes."""
-    codes, entry = sharding.local(state[f"{name}_codes"]), sharding.local(state.get(name))
+    codes, entry = (
+        sharding.local(state[f"{name}_codes"]),
+        sharding.local(state[name]) if name in state else None,
+    )
     is_named = isinstance(codes, Tensor) and codes in _named
     if isinstance(entry, Dequantized) and entry.codes is not None:
         return is_named and entry.codes is not codes

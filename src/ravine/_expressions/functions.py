@@ -141,7 +141,7 @@ def to_float(x: Expr) -> Expr:
 def high_half(x: Expr) -> Expr:
     """An integer's upper 16 bits. A processor works on twice as many such shorts at once.
 
-    Their lanes may lie in another order, so a comparison of elements chooses only between values of its width.
+    Their lanes may lie in another order, so a comparison chooses only between values of its own width.
     """
     return x.args[0] if x.op == "as_high_half" else apply("high_half", x, kind="short")
 

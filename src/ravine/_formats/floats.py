@@ -60,7 +60,7 @@ class Float:
         return (Stored(name, self.dtype, self.space),)
 
     def decode(self, name: str) -> Expr:
-        return load(*self.arrays(name))
+        return load(self.arrays(name)[0])
 
     def encode(self, x: Expr, noise: Noise) -> tuple[Expr, ...]:
         if not is_16_bit(self.dtype):

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 from ravine._expressions.expr import Expr, Stored
@@ -19,7 +19,7 @@ _LEAST_ROOT = 2.0**-63
 SMALLEST_CODED_TENSOR, SMALLEST_CODED_BY_ROWS = 2048, 4096
 
 
-class Format(Protocol):
+class Format(Hashable, Protocol):
     def arrays(self, name: str) -> tuple[Stored, ...]: ...
 
     def decode(self, name: str) -> Expr: ...
