@@ -33,6 +33,7 @@ unflatten: Any = torch._utils._unflatten_dense_tensors
 negated_view, lazy_clone = torch._neg_view, torch._lazy_clone
 wrapper_tensor: Any = Tensor._make_wrapper_subclass
 schema_of = attrgetter("_schema")
+sparse_indices, sparse_values = Tensor._indices, Tensor._values
 has_storage = torch._C._has_storage
 keep_gpu_busy: Any = torch.cuda._sleep
 address_of, local_part, placements = map(attrgetter, ("_cdata", "_local_tensor", "_spec.placements"))

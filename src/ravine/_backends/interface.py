@@ -37,6 +37,14 @@ class Active(NamedTuple):
         return cls(indices, first, end, mask)
 
 
+class Rows(NamedTuple):
+    """A sparse gradient. Its indices are distinct and in range, and both tensors are plain and contiguous."""
+
+    shape: Sequence[int]  # the leading dimensions of the weight, which the indices count through
+    indices: torch.Tensor
+    values: torch.Tensor  # a row for each index
+
+
 class Array(Protocol):
     """One operand, for every tensor of a bucket."""
 
@@ -49,6 +57,11 @@ class Array(Protocol):
 
 class Launch(Protocol):
     def __call__(self, arrays: Sequence[Array], scalars: Sequence[Scalar], active: Active) -> None: ...
+
+
+class RowLaunch(Protocol):
+    def __call__(self, tensors: Sequence[torch.Tensor], scalars: Sequence[Scalar], rows: Rows) -> None:
+        """Steps one row or more of one weight. The gradient's operand is `rows.values`."""
 
 
 class Backend(Protocol):

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 import torch
 
 from ravine._backends.eager.backend import EAGER
-from ravine._backends.interface import Backend, BackendUnavailableError, Launch
+from ravine._backends.gathering import GatheringLaunch, padded_grids
+from ravine._backends.interface import Backend, BackendUnavailableError, Launch, RowLaunch
+from ravine._backends.tables import TableBackend
 from ravine._expressions.kernel import Grid, Kernel
 
 BACKENDS = ("auto", "eager", "llvm", "triton")
@@ -46,3 +48,11 @@ def bind(requested: str, kernel: Kernel, grids: Sequence[Grid], device: torch.de
                     stacklevel=2,
                 )
     return "eager", EAGER.bind(kernel, grids, device)
+
+
+def bind_rows(requested: str, kernel: Kernel, table: Grid, device: torch.device, in_place: bool) -> RowLaunch:
+    """`in_place` is for contiguous tensors that the LLVM back end already steps with this kernel."""
+    if in_place and isinstance(backend := _load("llvm"), TableBackend):
+        return backend.bind_rows(kernel, table, device)
+    grids = padded_grids(kernel, table)
+    return GatheringLaunch(kernel, bind(requested, kernel, grids, device)[1], len(grids))

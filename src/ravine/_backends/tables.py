@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ravine._backends.interface import Active, Array, Integers, Launch, Scalar, Slab
+from ravine._backends.interface import Active, Array, Integers, Launch, RowLaunch, Rows, Scalar, Slab, Tensors
 from ravine._backends.tiles import Tile, Tiling, cut
 from ravine._expressions.kernel import Access, Grid, Instruction, Kernel, Operand
 
 _NUMBERS = frozenset((float, np.float64))
+_ALONE = Active.of([0])
 
 
 class Field(enum.IntEnum):
@@ -44,6 +45,7 @@ class Tables:
         self._has_only_floats = "int" not in kernel.scalars
         self._sources: list[Integers | None] = [None] * len(kernel.operands)
         self._is_masked = False
+        self.listed: tuple[int, int] | None = None  # for an indexed launch: its indices' address and count
 
     def point(self, operand: int, pointers: Integers) -> None:
         if pointers is not self._sources[operand]:
@@ -95,6 +97,10 @@ class TableBackend(abc.ABC):
 
     def bind(self, kernel: Kernel, grids: Sequence[Grid], device: torch.device) -> Launch:
         return _TableLaunch(self, kernel, grids, device)
+
+    def bind_rows(self, kernel: Kernel, table: Grid, device: torch.device) -> RowLaunch:
+        """Only for a back end whose `prepare` follows `Tables.listed`."""
+        return _TableLaunch(self, kernel, [table], device, is_indexed=True).on_rows
 
 
 def _sums(kernel: Kernel) -> dict[int, Access]:
@@ -148,11 +154,17 @@ class _Adder:
 
 class _TableLaunch:
     def __init__(
-        self, backend: TableBackend, kernel: Kernel, grids: Sequence[Grid], device: torch.device
+        self,
+        backend: TableBackend,
+        kernel: Kernel,
+        grids: Sequence[Grid],
+        device: torch.device,
+        is_indexed: bool = False,
     ) -> None:
         sums = _sums(kernel)
         tiling = cut(grids, backend.tile_size, backend.widest_tile(kernel), set(sums.values()))
         self._tables = Tables(kernel, grids, tiling.tiles)
+        self._tables.listed = (0, 0) if is_indexed else None
         self._run = backend.prepare(kernel, self._tables, device) if len(tiling.tiles) else None
         self._adders = [
             _Adder(
@@ -184,3 +196,7 @@ class _TableLaunch:
         self._run(first, end, on_device)
         for add in self._adders:
             add(arrays, active)
+
+    def on_rows(self, tensors: Sequence[Tensor], scalars: Sequence[Scalar], rows: Rows) -> None:
+        self._tables.listed = rows.indices.data_ptr(), len(rows.indices)
+        self([Tensors([each], np.array([each.data_ptr()])) for each in tensors], scalars, _ALONE)

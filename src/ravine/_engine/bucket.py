@@ -5,6 +5,7 @@ in its place. No gradient or state is held between steps, since its owner may wa
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from itertools import repeat
 from operator import is_not, itemgetter
@@ -15,8 +16,9 @@ from torch import Tensor
 
 from ravine._backends import select
 from ravine._backends.devices import Uploads
-from ravine._backends.interface import Active, Array, Integers, Launch, Slab, Tensors
-from ravine._engine import sharding
+from ravine._backends.interface import Active, Array, Integers, Launch, RowLaunch, Rows, Slab, Tensors
+from ravine._engine import sharding, sparse
+from ravine._engine.checks import check_alike
 from ravine._engine.counts import Counts, DeviceCounts, HostCounts
 from ravine._engine.host import picker
 from ravine._engine.layout import Layout, torch_dtype
@@ -41,6 +43,7 @@ class Member(NamedTuple):
     number: int  # the same, unless ZeRO has dealt the parameters out
     group: int
     layout: Layout
+    sparse: str | None  # how its group takes sparse gradients: "lazy", "same", or as dense ones
 
 
 class Gathered(NamedTuple):
@@ -53,6 +56,7 @@ class Gathered(NamedTuple):
     steps: list[Any]
     columns: list[list[Any]]  # gradients, weights, and each array of state; of a shard, this rank's part
     staged: list[tuple[Tensor, Tensor]]  # weights that are not plain memory, each with its plain copy
+    rows: dict[int, Rows]  # sparse gradients, by place. The first column has their markers.
 
 
 class Bucket:
@@ -75,8 +79,10 @@ class Bucket:
         self.sizes = {axis: np.array([m.layout.global_size(axis) for m in members], float) for axis in AXES}
         self.scratch = {a.name: self.slab(a) for a in self.program.scratch if a.space is not Space.ELEMENTS}
         self.backends: set[str] = set()
-        self.copies_state = False
+        self.copies_state = self._cannot_index = False
         self.launches: dict[Stage, list[Launch]] = {}
+        self.row_launches: dict[tuple[int, int], dict[Stage, RowLaunch]] = {}  # by member and sparse dims
+        self._capturable, self._takes_rows = capturable, any(member.sparse for member in members)
 
         self._params = [member.param for member in members]
         self._kept = [(a.name, bool(self.split and first.dims(a))) for a in self.program.arrays]
@@ -105,9 +111,44 @@ class Bucket:
                 self._backend if is_fusable else "eager", stage.kernel, grids, self.device
             )
             self.backends.add(name)
+            self._cannot_index |= is_fusable and name != "llvm"
             launches[stage].append(launch)
         self.launches = launches
         self.copies_state = layouts[0].is_offloaded and self.backends != {"triton"}
+
+    def compile_rows(self, index: int, dims: int) -> None:
+        layout = self.members[index].layout
+        if self._capturable or not sparse.has_rows(layout, dims):
+            raise ValueError(
+                f"Parameter {self.members[index].number} has a sparse gradient, but this rule cannot step "
+                "single rows of a shard, of a matrix that it takes whole or in a CUDA graph, nor single "
+                "elements of quantized state. Use plain steps and fp32 state, or use AdamW."
+            )
+        count, backend = math.prod(layout.shape[:dims]), self._backend if layout.is_fusable else "eager"
+        is_contiguous = layout.is_fusable and not layout.order and layout.grid(Space.ELEMENTS).taps == 1
+        in_place = is_contiguous and not self._cannot_index
+        self.row_launches[index, dims] = {
+            stage: select.bind_rows(
+                backend, stage.kernel, Grid(1, count, size // count, 0, size // count), self.device, in_place
+            )
+            for stage in self.program.stages
+            if stage.space in (Space.ELEMENTS, Space.ROWS) and (size := layout.grid(stage.space).size)
+        }
+
+    def _take_rows(self, gathered: Gathered) -> None:
+        """The rows' number varies, so they are checked on every step, and not by a fingerprint."""
+        for place, grad in enumerate(grads := gathered.columns[0]):
+            member, weight = self.members[gathered.active.indices[place]], gathered.columns[1][place]
+            if not (grad.is_sparse and member.sparse):
+                continue
+            if member.sparse == "lazy" or (
+                not self._capturable
+                and sparse.has_rows(member.layout, grad.sparse_dim())
+                and (gathered.steps[place] or not self.program.arrays)  # A state may start at other than 0.
+            ):
+                check_alike(weight, grad, member.number)
+                gathered.rows[place] = sparse.rows_of(grad, member.number)
+                grads[place] = sparse.marker(grad.dtype, grad.ndim, grad.sparse_dim())
 
     def gather(self, active: Active, grads: Sequence[Any], states: Sequence[StateDict]) -> Gathered:
         """What is missing comes as None, for `changed` to find."""
@@ -117,7 +158,10 @@ class Bucket:
         for name, is_sharded in self._kept:
             column = _entries(own, name)
             columns.append(_parts(column) if is_sharded else column)
-        return Gathered(self, active, params, own, _entries(own, "step"), columns, [])
+        gathered = Gathered(self, active, params, own, _entries(own, "step"), columns, [], {})
+        if self._takes_rows:
+            self._take_rows(gathered)
+        return gathered
 
     def changed(self, gathered: Gathered) -> list[int]:
         """The places, among the active members, of those that need to be checked in full."""
@@ -170,6 +214,13 @@ class Bucket:
             found[0], found, np.array([[_UNCHECKED] * len(tensors), addresses])
         )
         self._pointers = [None] * len(self._pointers)
+
+    def operands_by_rows(self, gathered: Gathered, place: int, stage: Stage) -> list[Tensor]:
+        own = {name: column[place] for name, column in zip(self._orders, gathered.columns, strict=True)}
+        own[GRAD], index = gathered.rows[place].values, gathered.active.indices[place]
+        return [
+            own[a.name] if a.name in own else self.scratch[a.name].select([index])[0] for a in stage.arrays
+        ]
 
     def arrays(self, gathered: Gathered) -> dict[str, Array]:
         arrays: dict[str, Array] = dict(self.scratch)

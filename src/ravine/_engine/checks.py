@@ -10,6 +10,7 @@ from torch import Tensor
 from ravine._backends.devices import is_capturing
 from ravine._engine.layout import Layout, memory_order
 from ravine._engine.plain import as_real, holds_its_values, is_plain, plain_copy
+from ravine._engine.sparse import check_indices
 from ravine._fingerprints.portable import is_freed
 from ravine._torch import is_fake, is_recorded
 
@@ -32,28 +33,43 @@ def is_only_faked(params: Iterable[Tensor]) -> bool:
     return not is_recorded() and all(map(is_fake, params))
 
 
-def usable(weight: Tensor, grad: Tensor, layout: Layout, number: int) -> tuple[Tensor, Tensor]:
-    """This rank's part of parameter `number`'s gradient and weight, or copies that kernels can use."""
-    name = f"Parameter {number} (shape {tuple(weight.shape)})"
+def check_alike(weight: Tensor, grad: Tensor, number: int) -> None:
     if (grad.shape, grad.device) != (weight.shape, weight.device):
         raise ValueError(
-            f"{name} is on {weight.device}, but its gradient has shape {tuple(grad.shape)} and is on "
-            f"{grad.device}. Move or replace them together."
+            f"Parameter {number} (shape {tuple(weight.shape)}) is on {weight.device}, but its gradient has "
+            f"shape {tuple(grad.shape)} and is on {grad.device}. Move or replace them together."
         )
+
+
+def _check_memory(tensor: Tensor, name: str) -> None:
+    if (tensor.is_meta and tensor.numel()) or is_freed(tensor):
+        raise ValueError(f"{name} or its gradient has no memory. Materialise it before the step.")
+
+
+def usable_weight(weight: Tensor, layout: Layout, number: int) -> Tensor:
+    """This rank's part of parameter `number`, or a copy that kernels can use."""
+    name = f"Parameter {number} (shape {tuple(weight.shape)})"
     if any(size > 1 and stride == 0 for size, stride in zip(weight.shape, weight.stride(), strict=True)):
         raise ValueError(f"{name} is an expanded view, whose elements share memory. Clone it.")
     if weight.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError(f"{name} was made in inference mode, and cannot change outside it. Clone it.")
+    _check_memory(weight, name)
+    return plain_copy(weight, name, to_write_back=True) if layout.is_staged else weight
+
+
+def usable_gradient(grad: Tensor, weight: Tensor, layout: Layout, number: int) -> Tensor:
+    """The same for its gradient, which is made dense."""
+    name = f"Parameter {number} (shape {tuple(weight.shape)})"
+    check_alike(weight, grad, number)
+    if grad.is_sparse and grad.is_cpu:
+        check_indices(grad, number)
     grad = grad if grad.layout is torch.strided else grad.to_dense()
-    if any((tensor.is_meta and tensor.numel()) or is_freed(tensor) for tensor in (weight, grad)):
-        raise ValueError(f"{name} or its gradient has no memory. Materialise it before the step.")
-    if layout.is_staged:
-        weight = plain_copy(weight, name, to_write_back=True)
+    _check_memory(grad, name)
     if layout.is_fusable:
         is_usable = is_plain(grad) and layout.lies_like_the_weight(as_real(grad))
     else:
         is_usable = holds_its_values(grad)
-    return grad if is_usable else plain_copy(grad, f"The gradient of p{name[1:]}", like=weight), weight
+    return grad if is_usable else plain_copy(grad, f"The gradient of p{name[1:]}", like=weight)
 
 
 class Footprints:

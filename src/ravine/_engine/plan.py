@@ -15,7 +15,7 @@ from ravine._backends.devices import StreamOrder, is_capturing, widest_float
 from ravine._backends.interface import Active
 from ravine._engine import collectives, named, sharding, state
 from ravine._engine.bucket import Bucket, Gathered, Member
-from ravine._engine.checks import Footprints, check_not_capturing, usable
+from ravine._engine.checks import Footprints, check_not_capturing, usable_gradient, usable_weight
 from ravine._engine.counts import Clock
 from ravine._engine.host import picker
 from ravine._engine.layout import Layout, Rule
@@ -211,8 +211,10 @@ class Plan:
             if layout.facts != member.layout.facts:
                 return False
             members.append(member)
-            tensors.append(usable(sharding.local(member.param), grad, layout, member.number))
-            self._footprints.note(member.place, tensors[-1][1])
+            weight = usable_weight(sharding.local(member.param), layout, member.number)
+            grad = grad if place in each.rows else usable_gradient(grad, weight, layout, member.number)
+            tensors.append((grad, weight))
+            self._footprints.note(member.place, weight)
         stepping = {each.bucket.members[i].place for each in gathered for i in each.active.indices}
         for place in self._footprints.overlaid(stepping, lambda place: self.members[place].number):
             bucket, index = self._rows[place]
@@ -224,6 +226,9 @@ class Plan:
                 check_not_capturing(each.bucket.device)
             if not each.bucket.launches:
                 each.bucket.compile()
+            for place, rows in each.rows.items():
+                if (key := (each.active.indices[place], len(rows.shape))) not in each.bucket.row_launches:
+                    each.bucket.compile_rows(*key)
         for member, (_, weight) in sorted(zip(members, tensors, strict=True), key=lambda pair: pair[0].place):
             if not is_ready[member.place]:
                 state.repair(own := states.get(member.param, {}), member.layout, weight, self._clock)

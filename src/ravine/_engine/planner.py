@@ -117,12 +117,12 @@ class Planner:
         earlier = self.plan.members if self.plan and self.plan.batch is batch else {}
         numbers = self._zero.numbers(batch.params) if self._zero else range(len(batch.params))
         groups = (group for group, count in enumerate(batch.counts) for _ in range(count))
+        sparse = [dict(traits).get("sparse") for traits in batch.traits]
         for place, (param, number, group) in enumerate(zip(batch.params, numbers, groups, strict=True)):
             traits = batch.traits[group]
             if place in grads:
-                yield Member(
-                    param, place, number, group, Layout(self._rule, traits, param, grads[place].dtype)
-                )
+                layout = Layout(self._rule, traits, param, grads[place].dtype)
+                yield Member(param, place, number, group, layout, sparse[group])
             elif place in earlier:  # As it was at its last step: an offloaded weight comes back for its next.
                 yield earlier[place]
             elif param.requires_grad:
@@ -130,4 +130,4 @@ class Planner:
                     layout = Layout(self._rule, traits, param, param.grad_dtype)
                 except (TypeError, ValueError, RuntimeError):  # It is refused once it has a gradient.
                     continue
-                yield Member(param, place, number, group, layout)
+                yield Member(param, place, number, group, layout, sparse[group])

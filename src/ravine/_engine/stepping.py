@@ -17,7 +17,7 @@ from ravine._engine.offload import copied_to_device
 from ravine._engine.program import Stage
 from ravine._engine.state import copy_weights
 from ravine._engine.trace import Transform
-from ravine._expressions.expr import Stored
+from ravine._expressions.expr import Space, Stored
 
 
 class GroupValues(Protocol):
@@ -78,7 +78,8 @@ class _Leaves(dict[tuple[Any, ...], Scalar]):
 
 class BucketStep:
     def __init__(self, gathered: Gathered, groups: Groups, next_values: NextValues, now: Scalar) -> None:
-        bucket, active, self._params, self._states, steps, columns, self._staged = gathered
+        bucket, active, self._params, self._states, steps, columns, self._staged, _ = gathered
+        self._gathered = gathered
         self.bucket, self._active, self._groups = bucket, active, groups
         self._arrays = bucket.arrays(gathered)
         self._counts, starting = bucket.counts.begin(steps, active)
@@ -100,12 +101,32 @@ class BucketStep:
         for array, _ in stage.transforms:
             arrays[array.name] = bucket.slab(array)
         scalars = stage.host(self._leaves, bucket.upload)
+        active = self._active
+        if self._gathered.rows and stage.space in (Space.ELEMENTS, Space.ROWS):
+            if not (others := self._run_rows(stage, scalars)):
+                return
+            active = Active.of(others)
+            scalars = self._among(scalars, active.first, active.end)
         operands = [arrays[array.name] for array in stage.arrays]
-        with copied_to_device(bucket, stage, operands, self._active) if bucket.copies_state else _AS_THEY_ARE:
+        with copied_to_device(bucket, stage, operands, active) if bucket.copies_state else _AS_THEY_ARE:
             for launch in bucket.launches[stage]:
-                launch(operands, scalars, self._active)
+                launch(operands, scalars, active)
         for array, function in stage.transforms:
             self._transform(array, function)
+
+    def _among(self, scalars: Sequence[Any], first: int, end: int) -> list[Scalar]:
+        own = slice(first - self._active.first, end - self._active.first)
+        return [value[own] if value.ndim else value for value in scalars]
+
+    def _run_rows(self, stage: Stage, scalars: Sequence[Scalar]) -> list[int]:
+        """Runs the members that have sparse gradients, and gives the others."""
+        bucket, gathered, indices = self.bucket, self._gathered, self._active.indices
+        for place, rows in gathered.rows.items():
+            if rows.values.numel():
+                index, operands = indices[place], bucket.operands_by_rows(gathered, place, stage)
+                launch = bucket.row_launches[index, len(rows.shape)][stage]
+                launch(operands, self._among(scalars, index, index + 1), rows)
+        return [index for place, index in enumerate(indices) if place not in gathered.rows]
 
     def _transform(self, array: Stored, transform: Transform) -> None:
         bucket, indices = self.bucket, self._active.indices

@@ -40,7 +40,6 @@ from ravine._optimizer.settings import (
     check_shared,
     params_of,
 )
-from ravine._optimizer.sparse import SparseSteps
 from ravine._torch import disable_dynamo, is_traced
 
 PARTIAL_STEP = (
@@ -92,7 +91,6 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
         self._batch = Batch([], [], [], False)
         self._lock = threading.Lock()  # Each GPU's backward hooks run on a thread of their own.
         self._places = {}
-        self._sparse = SparseSteps()
         self._early = EarlySteps()
         self._is_partial = self._has_ended_itself = False
 
@@ -150,14 +148,7 @@ class SteppingOptimizer(DescribedOptimizer, SteppedInBackward):
             self._left_out.on_step(self)
         if self._backward:
             self._backward.on_step(self, self._early.values, settings)
-        if self._takes_sparse:
-            with self._sparse.gathered(self, self._batch) as batch:
-                self._step_batch(batch, settings)
-        else:
-            self._step_batch(self._batch, settings)
-
-    def _step_batch(self, batch: Batch, settings: dict[int, GroupSettings]) -> None:
-        plan, gathered = self._planner.prepare(batch, self.state)
+        plan, gathered = self._planner.prepare(self._batch, self.state)
         if gathered or not self._has_ended_itself:
             self._run(plan, gathered, settings, is_whole_step=True)
         self._has_ended_itself = False

@@ -1,5 +1,6 @@
 """Compiles kernels for a processor and launches them."""
 
+import bisect
 import ctypes
 import functools
 import itertools
@@ -18,7 +19,7 @@ from ravine._backends.llvm.memory import BITS
 from ravine._backends.llvm.transposing import Mover, mover_text, shuffled_taps
 from ravine._backends.rewriting import contracted
 from ravine._backends.tables import Field, Run, TableBackend, Tables
-from ravine._backends.tiles import Tile
+from ravine._backends.tiles import SHORTEST_ROW, Tile
 from ravine._expressions.kernel import Kernel
 
 _POSITIONS_PER_THREAD = 1 << 15
@@ -34,7 +35,9 @@ class LlvmBackend(TableBackend):
         self._compiler = Compiler(cpu, features)
         self._address = functools.cache(lambda text, *args: self._compiler.address(text(*args)))
 
-    def _text(self, kernel: Kernel, has_tails: bool = False, has_transposed: bool = False) -> str:
+    def _text(
+        self, kernel: Kernel, has_tails: bool = False, has_transposed: bool = False, is_indexed: bool = False
+    ) -> str:
         has, is_x86 = self._compiler.has, platform.machine().lower() in ("x86_64", "amd64")
         if is_x86 and not has("f16c") and any(operand.dtype == "float16" for operand in kernel.operands):
             raise BackendUnavailableError("this processor has no fp16 conversions")
@@ -43,8 +46,9 @@ class LlvmBackend(TableBackend):
             lanes = register
         else:  # A LoRA's rows are often 16 long.
             lanes = kernel.block if kernel.block > 1 else 16 if kernel.has_rows else 2 * register
+        has_tails |= kernel.block == 1
         return module_text(
-            contracted(kernel), lanes, is_x86, has_tails or kernel.block == 1, has_transposed, has("avx512bw")
+            contracted(kernel), lanes, is_x86, has_tails, has_transposed, has("avx512bw"), is_indexed
         )
 
     def assembly(self, kernel: Kernel) -> str:
@@ -64,9 +68,11 @@ class LlvmBackend(TableBackend):
             raise BackendUnavailableError("it runs on CPU tensors only")
         has_tails = kernel.block > 1 and bool((tables.tiles[:, Tile.COLUMNS] % kernel.block).any())
         movers, first_tiles = self._movers(kernel, tables.tensors[:, Field.TAPS]), tables.first_tiles
-        function = threads.Function(self._address(self._text, kernel, has_tails, bool(movers.any())))
+        facts = has_tails, bool(movers.any()), tables.listed is not None
+        function = threads.Function(self._address(self._text, kernel, *facts))
         sizes = tables.tiles[:, Tile.ROWS] * tables.tiles[:, Tile.COLUMNS]
         positions_before = np.concatenate([[0], np.cumsum(sizes)])[first_tiles].tolist()
+        first_rows = tables.tiles[:, Tile.FIRST_ROW].tolist() if tables.listed else []
         job = (ctypes.c_int64 * len(Job))()
         job.tables = tables.tiles, tables.tensors, tables.scalars, movers  # type: ignore[attr-defined]
         job[Job.TILES :] = [table.ctypes.data for table in job.tables]  # type: ignore[attr-defined]
@@ -76,8 +82,11 @@ class LlvmBackend(TableBackend):
                 tables.scalar_columns[index][first:end] = value.numpy()
             start, stop = first_tiles[first], first_tiles[end]
             positions = positions_before[end] - positions_before[first]
+            if tables.listed:
+                stop = bisect.bisect_left(first_rows, count := tables.listed[1])
+                positions = count * max(int(tables.tensors[0, Field.COLUMNS]), SHORTEST_ROW)
             at_once = max(1, _POSITIONS_AT_ONCE * (stop - start) // positions)
-            job[: Job.TILES] = [start, stop, at_once, flushes_denormals()]
+            job[: Job.TILES] = [start, stop, at_once, flushes_denormals(), *(tables.listed or (0, 0))]
             useful_threads = max(1, min(stop - start, positions // _POSITIONS_PER_THREAD))
             threads.run(function, ctypes.addressof(job), min(useful_threads, torch.get_num_threads()))
 

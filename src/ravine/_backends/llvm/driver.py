@@ -9,6 +9,8 @@ from ravine._backends.tables import Field
 from ravine._backends.tiles import Tile
 from ravine._expressions.kernel import Access, Kernel
 
+_ROWS_AHEAD, _COLUMNS_AHEAD = 8, 64
+
 
 class Job(enum.IntEnum):
     """The 64-bit words that `@run` gets a pointer to."""
@@ -17,10 +19,12 @@ class Job(enum.IntEnum):
     END_TILE = 1
     TILES_AT_ONCE = 2
     FLUSHES_DENORMALS = 3
-    TILES = 4
-    TENSORS = 5
-    SCALARS = 6
-    MOVERS = 7
+    INDICES = 4  # the address of the rows to step, for an indexed kernel
+    INDEX_COUNT = 5
+    TILES = 6
+    TENSORS = 7
+    SCALARS = 8
+    MOVERS = 9
 
 
 # torch.set_flush_denormal reaches only the calling thread, so a result would depend on who took its tile.
@@ -58,14 +62,35 @@ def _bytes(name: str, entries: str, kernel: Kernel, index: int) -> str:
 def _row_pointers(kernel: Kernel, buffered: list[int]) -> str:
     reads = {Access.EACH: "%element", Access.ROW: "%row", Access.COLUMN: "%column", Access.TENSOR: "0"}
     sums = {Access.ROW: "%row", Access.COLUMN: "%partial_column", Access.TENSOR: "%number"}
-    summed = kernel.targets("sum")
+    starts = {index: sums[kernel.operands[index].access] for index in kernel.targets("sum")}
+    starts |= {} if kernel.gradient is None else {kernel.gradient: "%gradient_element"}
     return "\n".join(
-        _bytes(f"skip{index}", (sums if index in summed else reads)[operand.access], kernel, index)
+        _bytes(f"skip{index}", starts.get(index, reads[operand.access]), kernel, index)
         + f"\n%stored{index} = getelementptr i8, ptr %base{index}, i64 %skip{index}"
         + f"\n%p{index} = select i1 {'%is_transposed' if index in buffered else 'false'}, "
         + f"ptr {f'%buffer{index}' if index in buffered else 'null'}, ptr %stored{index}"
         for index, operand in enumerate(kernel.operands)
     )
+
+
+def _listed_row(kernel: Kernel) -> str:
+    """Looks the row up, and asks for the start of a later one, which the processor cannot foresee."""
+    lines = [
+        "%list = inttoptr i64 %indices to ptr",
+        f"%ahead = add i64 %turn, {_ROWS_AHEAD}\n%last_turn = sub i64 %index_count, 1",
+        "%later_turn = call i64 @llvm.umin.i64(i64 %ahead, i64 %last_turn)",
+        "%row.at = getelementptr i64, ptr %list, i64 %turn\n%row = load i64, ptr %row.at",
+        "%later.at = getelementptr i64, ptr %list, i64 %later_turn\n%later = load i64, ptr %later.at",
+        "%later_element = mul i64 %later, %tensor_columns",
+    ]
+    for index, operand in enumerate(kernel.operands):
+        if operand.access is Access.EACH and index != kernel.gradient:
+            lines.append(_bytes(f"later{index}", "%later_element", kernel, index))
+            lines.append(f"%coming{index} = getelementptr i8, ptr %base{index}, i64 %later{index}")
+            for byte in range(0, _COLUMNS_AHEAD * BITS[operand.dtype] // 8 // operand.span, 64):
+                lines.append(f"%coming{index}.{byte} = getelementptr i8, ptr %coming{index}, i64 {byte}")
+                lines.append(f"call void @llvm.prefetch.p0(ptr %coming{index}.{byte}, i32 0, i32 3, i32 1)")
+    return "\n".join(lines)
 
 
 def _moves(kernel: Kernel, label: str, movers: dict[Mover, int | None]) -> str:
@@ -113,8 +138,15 @@ def _tail(kernel: Kernel) -> str:
 
 
 def module_text(
-    kernel: Kernel, lanes: int, is_x86: bool, has_tails: bool, has_transposed: bool, has_avx512: bool
+    kernel: Kernel,
+    lanes: int,
+    is_x86: bool,
+    has_tails: bool,
+    has_transposed: bool,
+    has_avx512: bool,
+    is_indexed: bool,
 ) -> str:
+    """If it is indexed, a tile's rows are places in the job's list, and rows of the gradient alone."""
     operands = range(len(kernel.operands))
     pads = "\n".join(
         f"%pad{index} = alloca {(pad := f'[{lanes * operand.planes} x i32]')}, align 64\n"
@@ -165,7 +197,8 @@ tile:
 %longest = select i1 %is_transposed, i64 {longest}, i64 %columns
 %matrix_start = mul i64 %matrix, %tensor_columns
 %band_start = mul i64 %band, %tensor_columns
-%end_row = add i64 %first_row, %rows
+%tile_end = add i64 %first_row, %rows
+%end_row = call i64 @llvm.umin.i64(i64 %tile_end, i64 {"%index_count" if is_indexed else -1})
 %end_column = add i64 %first_column, %columns
 br label %each_piece
 each_piece:
@@ -180,7 +213,10 @@ each_piece:
 %whole_vectors = udiv i64 %piece, {lanes}
 br label %each_row
 each_row:
-%row = phi i64 [%first_row, %each_piece], [%next_row, %row_done]
+%turn = phi i64 [%first_row, %each_piece], [%next_row, %row_done]
+{_listed_row(kernel) if is_indexed else "%row = add i64 %turn, 0"}
+%gradient_start = mul i64 %turn, %tensor_columns
+%gradient_element = add i64 %gradient_start, %start
 %row_start = mul i64 %row, %tensor_columns
 %element = add i64 %row_start, %start
 %row_position = mul i64 %row, %tensor_row_stride
@@ -203,7 +239,7 @@ tail_done:
 {_moves(kernel, "write", written) if buffered else ""}
 br label %row_done
 row_done:
-%next_row = add i64 %row, 1
+%next_row = add i64 %turn, 1
 %more_rows = icmp slt i64 %next_row, %end_row
 br i1 %more_rows, label %each_row, label %piece_done
 piece_done:
