@@ -17,7 +17,7 @@ _DENORMAL = 1e-310
 
 def is_capturing(device_type: str) -> bool:
     """Whether work for the device is being recorded in a graph, rather than run."""
-    ask = getattr(vars(torch).get(device_type), "is_current_stream_capturing", None)
+    ask = getattr(vars(torch).get(device_type), "__dict__", {}).get("is_current_stream_capturing")
     return ask is not None and bool(ask())
 
 

@@ -92,7 +92,12 @@ class Bucket:
         self._named = [(name, list(self._orders).index(f"{name}_codes")) for name in self.program.quantized]
         # The fingerprints of the tensors that were last checked, by column and member.
         self._read = reader()
-        self._checked = np.full((2, len(self._orders), len(members)), _UNCHECKED)
+        half = _UNCHECKED.nbytes * len(self._orders) * len(members)
+        self._checked_bytes = bytearray(_UNCHECKED.tobytes()) * (2 * len(self._orders) * len(members))
+        self._checked: Integers = np.ndarray(
+            (2, len(self._orders), len(members)), np.int64, self._checked_bytes
+        )
+        self._gradient_addresses = slice(half, half + _UNCHECKED.nbytes * len(members))
         self._pointers: list[Integers | None] = [None] * len(self._orders)
 
     def slab(self, array: Stored) -> Slab:
@@ -180,7 +185,14 @@ class Bucket:
             codes = map(getattr, _parts(entries) if self.split else entries, repeat("codes"), repeat(None))
             if any(differs := list(map(is_not, codes, gathered.columns[column]))):
                 unfit = sorted({*unfit, *itertools.compress(itertools.count(), differs)})
-        found = self._read(list(itertools.chain(*gathered.columns))).reshape(2, len(self._orders), -1)
+        found = self._read(list(itertools.chain(*gathered.columns)))
+        if active is self.everyone:  # As below, but with cold caches each NumPy call would take 10 to 20 µs.
+            raw, known, grads = found.tobytes(), self._checked_bytes, self._gradient_addresses
+            if raw[grads] != known[grads]:
+                known[grads], self._pointers[0] = raw[grads], None
+            if raw == known:
+                return unfit
+        found = found.reshape(2, len(self._orders), -1)
         own = (
             slice(active.first, active.end)
             if active.mask is None

@@ -1,11 +1,13 @@
 """Reads a parameter group's options: when it is added, and again on every step."""
 
 import difflib
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import is_, itemgetter
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -125,6 +127,7 @@ class GroupSettings:
         self._switches = switches
         self._may_stay, self._capturable = {*_DEVICE_OPTIONS, *running}, capturable
         self._pick = itemgetter(*parsers)
+        self._lr_place = list(self._parsers).index("lr")
         self._seen: list[Any] = [self] * len(parsers)  # itself where a value is to be read again
         self._own_traits: Group = {}
         self._switched: Group | None = None
@@ -146,9 +149,22 @@ class GroupSettings:
         )
         return items if is_pair else items[0]
 
+    def _has_only_new_lr(self, found: Sequence[Any]) -> bool:
+        """Takes what a scheduler does on every step, in a fraction of the time."""
+        seen, lr = self._seen.copy(), found[self._lr_place]
+        if not (type(lr) is type(seen[self._lr_place]) is float and math.isfinite(lr)):
+            return False
+        seen[self._lr_place], values = lr, self.values | {"lr": lr}
+        if not all(map(is_, found, seen)) or self._switches(values) != self._switched:
+            return False
+        self.values, self._seen, self.leaves["option", "lr", None] = values, seen, np.float64(lr)
+        return True
+
     def read(self, group: Group) -> "GroupSettings":
         found = self._pick(group)
         if all(map(is_, found, self._seen)):
+            return self
+        if self._has_only_new_lr(found):
             return self
         changed, seen = {}, list(found)
         for place, (name, value, old) in enumerate(zip(self._parsers, found, self._seen, strict=True)):
