@@ -1,13 +1,13 @@
 """Turns a sparse gradient into a list of rows, and says which layouts can step by rows."""
 
 import functools
-import math
+import operator
+from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ravine._backends.interface import Integers, Rows
+from ravine._backends.interface import BackendUnavailableError, Rows
 from ravine._engine.layout import Layout
 from ravine._engine.plain import as_real, is_plain, plain_copy
 from ravine._expressions.expr import Space
@@ -34,43 +34,45 @@ def marker(dtype: torch.dtype, ndim: int, dims: int) -> Tensor:
     return torch.empty((0, *[dims] * (ndim - 1)), dtype=dtype, device="cpu")
 
 
-def check_indices(grad: Tensor, number: int) -> Integers:
-    """torch does not, and kernels write wherever they point. On a CPU this gives them flattened."""
-    indices = sparse_indices(grad)
-    if is_freed(indices) or is_freed(sparse_values(grad)):
+def _parts(grad: Tensor, number: int) -> tuple[Tensor, Tensor]:
+    indices, values = sparse_indices(grad), sparse_values(grad)
+    if is_freed(indices) or is_freed(values):
         raise ValueError(f"Parameter {number}'s gradient has no memory. Materialise it before the step.")
-    if not indices.numel():
-        return np.zeros(indices.shape[1], np.int64)
-    known = indices if indices.is_cpu else torch.stack(indices.aminmax(dim=1), 1).cpu()
+    return indices, values
+
+
+def check_indices(grad: Tensor, number: int) -> None:
+    """torch does not, and kernels write wherever they point."""
+    if (indices := _parts(grad, number)[0]).numel():
+        lowest, highest = torch.stack(indices.aminmax(dim=1)).tolist()
+        if min(lowest) < 0 or any(map(operator.ge, highest, grad.shape)):
+            raise IndexError(
+                f"Parameter {number} has shape {tuple(grad.shape)}, but its sparse gradient has indices from "
+                f"{lowest} to {highest}. Keep them within that shape."
+            )
+
+
+@functools.cache
+def _coalescer() -> Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor] | None]:
     try:
-        return np.ravel_multi_index(tuple(known.numpy()), grad.shape[: len(known)])
-    except ValueError:
-        raise IndexError(
-            f"Parameter {number} has shape {tuple(grad.shape)}, but its sparse gradient has indices from "
-            f"{indices.amin(1).tolist()} to {indices.amax(1).tolist()}. Keep them within that shape."
-        ) from None
+        from ravine._backends.llvm.coalescing import Coalescer
+
+        return Coalescer()
+    except (ImportError, OSError, BackendUnavailableError):
+        return lambda *_: None
 
 
 def rows_of(grad: Tensor, number: int) -> Rows:
     """Each row once, with the sum of its values."""
-    flat, values = check_indices(grad, number), sparse_values(grad)
-    shape, count = grad.shape[: grad.sparse_dim()], values.shape[0]
-    bits = count.bit_length()
-    if grad.is_cpu and values.numel() and math.prod(shape) << bits < 1 << 63:
-        values = as_real(values).reshape(count, -1)
-        # With each entry's place in the low bits, NumPy's vectorized sort is stable and gives the order too.
-        keys = np.sort(flat << bits | np.arange(count))
-        ordered, is_new = keys >> bits, np.ones(count, bool)
-        np.not_equal(ordered[1:], ordered[:-1], out=is_new[1:])
-        if len(starts := is_new.nonzero()[0]) < count:
-            flat, order = ordered[starts], keys & (1 << bits) - 1
-            values = torch.embedding_bag(values, torch.from_numpy(order), torch.from_numpy(starts))[0]
-        listed = torch.from_numpy(flat)
-    else:
-        grad = grad.coalesce()
-        values = as_real(sparse_values(grad))
-        listed = values.new_zeros(len(values), dtype=torch.int64)
-        for size, index in zip(shape, sparse_indices(grad), strict=True):
-            listed = listed * size + index
+    (indices, values), shape = _parts(grad, number), grad.shape[: grad.sparse_dim()]
+    if len(shape) == 1 and grad.is_cpu and grad.dtype in (torch.float32, torch.bfloat16, torch.float16):
+        indices, wide = indices.contiguous(), values.float().resolve_neg().contiguous()
+        if indices.data_ptr() and wide.data_ptr() and (found := _coalescer()(indices, wide, shape[0])):
+            return Rows(shape, found[0], found[1] if wide is values else found[1].to(grad.dtype))
+    check_indices(grad, number)
+    indices, values = _parts(grad.coalesce(), number)
+    listed = indices.new_zeros(indices.shape[1])
+    for size, index in zip(shape, indices, strict=True):
+        listed = listed * size + index
     values = values if is_plain(values) else plain_copy(values, f"Parameter {number}'s gradient")
-    return Rows(shape, listed, values.contiguous())
+    return Rows(shape, listed, as_real(values).contiguous())
