@@ -211,3 +211,22 @@ def test_an_index_out_of_range_is_refused_before_any_write(name, rows, earlier_s
     with pytest.raises(IndexError, match=r"Parameter 1 has shape \(50, 8\)"):
         optimizer.step()
     torch.testing.assert_close((params, optimizer.state_dict()["state"]), before, rtol=0, atol=0)
+
+
+def test_rows_step_one_parameter_at_a_time_without_a_dense_gradient(monkeypatch):
+    (param,), (expected,) = weights([(50, 8)]), weights([(50, 8)])
+    param.grad = expected.grad = sparse([4, 9, 4], param.shape)
+    torch.optim.SGD([expected], lr=0.1).step()
+    monkeypatch.setattr(torch.Tensor, "to_dense", None)
+    ravine.SGD([param], lr=0.1).step_parameter(param)
+    torch.testing.assert_close(param, expected)
+
+
+@pytest.mark.parametrize("part", [torch.Tensor._indices, torch.Tensor._values])
+def test_a_gradient_whose_memory_was_freed_is_refused(part):
+    (param,) = weights([(50, 8)])
+    optimizer, param.grad = ravine.SparseAdam([param]), sparse([4, 9], param.shape)
+    optimizer.step()
+    part(param.grad).untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory"):
+        optimizer.step()

@@ -28,6 +28,9 @@ class Field(enum.IntEnum):
     TAPS = 5
 
 
+_FIELDS = len(Field)  # An enum's length is Python code.
+
+
 class Tables:
     """A kernel's tiles, and a row of fields and one of scalars for each tensor. None of them ever moves."""
 
@@ -49,7 +52,7 @@ class Tables:
 
     def point(self, operand: int, pointers: Integers) -> None:
         if pointers is not self._sources[operand]:
-            self.tensors[:, len(Field) + operand] = self._sources[operand] = pointers
+            self.tensors[:, _FIELDS + operand] = self._sources[operand] = pointers
 
     def fill(self, first: int, end: int, scalars: Sequence[Scalar]) -> dict[int, Tensor]:
         """Gives those that are tensors, for the back end to fill in."""
@@ -190,13 +193,20 @@ class _TableLaunch:
         for operand in self._direct:
             tables.point(operand, arrays[operand].pointers)
         tables.activate(active)
-        on_device = tables.fill(first, end, scalars)
+        self._launch(arrays, scalars, active)
+
+    def _launch(self, arrays: Sequence[Array], scalars: Sequence[Scalar], active: Active) -> None:
+        assert self._run
+        on_device = self._tables.fill(active.first, active.end, scalars)
         for buffer in self._zeroed:
             buffer.zero_()
-        self._run(first, end, on_device)
+        self._run(active.first, active.end, on_device)
         for add in self._adders:
             add(arrays, active)
 
     def on_rows(self, tensors: Sequence[Tensor], scalars: Sequence[Scalar], rows: Rows) -> None:
         self._tables.listed = rows.indices.data_ptr(), len(rows.indices)
-        self([Tensors([each], np.array([each.data_ptr()])) for each in tensors], scalars, _ALONE)
+        for operand in self._direct:
+            self._tables.tensors[0, _FIELDS + operand] = tensors[operand].data_ptr()
+        arrays = [Tensors([each], np.array([each.data_ptr()])) for each in tensors if self._adders]
+        self._launch(arrays, scalars, _ALONE)

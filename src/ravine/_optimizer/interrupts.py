@@ -25,7 +25,7 @@ class DeferredInterrupts:
         self._handler = _signal.getsignal(_signal.SIGINT)
         self._waiting: list[FrameType | None] = []
         self._action = None
-        if callable(self._handler) and threading.current_thread() is threading.main_thread():
+        if callable(self._handler) and threading.get_ident() == threading.main_thread().ident:
             self._action = _Action()
             if _sigaction:
                 _sigaction(_signal.SIGINT, None, self._action)

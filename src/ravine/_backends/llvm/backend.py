@@ -73,6 +73,7 @@ class LlvmBackend(TableBackend):
         sizes = tables.tiles[:, Tile.ROWS] * tables.tiles[:, Tile.COLUMNS]
         positions_before = np.concatenate([[0], np.cumsum(sizes)])[first_tiles].tolist()
         first_rows = tables.tiles[:, Tile.FIRST_ROW].tolist() if tables.listed else []
+        row_length, words = max(int(tables.tensors[0, Field.COLUMNS]), SHORTEST_ROW), slice(int(Job.TILES))
         job = (ctypes.c_int64 * len(Job))()
         job.tables = tables.tiles, tables.tensors, tables.scalars, movers  # type: ignore[attr-defined]
         job[Job.TILES :] = [table.ctypes.data for table in job.tables]  # type: ignore[attr-defined]
@@ -84,9 +85,9 @@ class LlvmBackend(TableBackend):
             positions = positions_before[end] - positions_before[first]
             if tables.listed:
                 stop = bisect.bisect_left(first_rows, count := tables.listed[1])
-                positions = count * max(int(tables.tensors[0, Field.COLUMNS]), SHORTEST_ROW)
+                positions = count * row_length
             at_once = max(1, _POSITIONS_AT_ONCE * (stop - start) // positions)
-            job[: Job.TILES] = [start, stop, at_once, flushes_denormals(), *(tables.listed or (0, 0))]
+            job[words] = [start, stop, at_once, flushes_denormals(), *(tables.listed or (0, 0))]
             useful_threads = max(1, min(stop - start, positions // _POSITIONS_PER_THREAD))
             threads.run(function, ctypes.addressof(job), min(useful_threads, torch.get_num_threads()))
 
