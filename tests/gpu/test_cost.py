@@ -4,17 +4,29 @@ import re
 import sys
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from ravine._cli.app import app
+from ravine._config.footprint import on_a_matrix
 from ravine._expressions.kernel import Access, Grid, Instruction, Kernel, Operand
 
-pytest.importorskip("triton")
-from ravine._backends.triton import sass
-from ravine._backends.triton.cost import _per_element, cost
-from ravine._backends.triton.source import Tuning
+triton = pytest.importorskip("triton")
+from ravine._backends.triton import sass  # noqa: E402
+from ravine._backends.triton.cost import _per_element, cost  # noqa: E402
+from ravine._backends.triton.source import Tuning  # noqa: E402
+from ravine._backends.triton.variant import Variant  # noqa: E402
 
 LARGE = Grid(1, 1, 1 << 20)
+GPUS = ("sm_80", "sm_90", "sm_100", "sm_120")
+# On bf16 weights, as in docs/gpu.md.
+COUNTS = {
+    "adamw8bit": (49.3, 48.2, 43.2, 49.6),
+    "adamw4bit": (60.7, 59.7, 54.7, 60.8),
+    "lion8bit": (34.3, 33.9, 31.4, 34.6),
+    "lion4bit": (64.7, 64.7, 60.3, 65.2),
+    "adamw": (35.1, 34.9, 31.1, 36.4),
+}
 # The instructions of the usual pass end in a star.
 LOOP = """
 LDG.E.64 R4, [R2] ;
@@ -63,7 +75,8 @@ def test_a_pass_leaves_out_slow_paths_and_optional_work_but_no_store():
 
 def test_an_unrolled_loop_counts_the_same():
     loops = (sass.Pass(instructions=40 * times, vector_bytes=64 * times) for times in (1, 4))
-    assert [_per_element(powers(1), loop, Tuning()) for loop in loops] == [5, 5]
+    variant = Variant.for_grids(powers(1), [LARGE], Tuning())
+    assert [_per_element(variant, loop) for loop in loops] == [5, 5]
 
 
 @pytest.mark.parametrize("gpu", ["sm_75", "sm_90", "sm_120"])
@@ -71,6 +84,19 @@ def test_each_further_product_counts_as_one_instruction(gpu):
     fewer, more = (cost(powers(count), LARGE, gpu) for count in (20, 40))
     assert more.instructions - fewer.instructions == pytest.approx(20, abs=1)
     assert 20 < fewer.instructions < 28
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.9."), reason="the counts are those of Triton 3.9")
+@pytest.mark.parametrize(
+    "gpu", [g if g == "sm_90" else pytest.param(g, marks=pytest.mark.exhaustive) for g in GPUS]
+)
+@pytest.mark.parametrize("name", COUNTS)
+def test_the_documented_counts_hold(name, gpu):
+    _, layout = on_a_matrix(name, torch.bfloat16, dialect=None)
+    (stage,) = layout.program.stages
+    found = cost(stage.kernel, layout.grid(stage.space), gpu)
+    assert found.instructions == pytest.approx(COUNTS[name][GPUS.index(gpu)], abs=0.25)
+    assert found.spilled == 0
 
 
 def explained(*words):

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 from graphs import Graph
-from guards import assert_same, guarded_run
+from guards import Result, assert_same, guarded_run
 from marks import each_pairing
+from ptx.convolutions import assert_convolution_equals_eager, each_convolution
 from replays import assert_replays_equal_steps
 from table import RULES, STORAGES, assert_equal, gradient, params_of, train, weights
 
@@ -18,7 +19,7 @@ from ravine._backends import select
 
 pytest.importorskip("triton")
 from ravine._backends import devices
-from ravine._backends.triton import backend, build, operations
+from ravine._backends.triton import backend, build, intrinsics, operations, path
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 
@@ -53,6 +54,47 @@ def test_kernels_equal_eager(name, storage):
 )
 def test_unaligned_views_and_blocks_of_sixteen(name, storage):
     assert_equals_eager(name, storage, [(86, 48), (3, 301)], "contiguous")
+
+
+@pytest.mark.usefixtures("untried")
+@each_convolution(
+    ("adamw4bit", "3x3", "channels_last"),
+    ("adamw8bit", "matrix", "transposed"),
+    ("adafactor", "depthwise", "aligned"),
+    ("adafactor", "1x1", "channels_last"),
+    ("adafactor", "7x7", "channels_last"),
+    ("came8bit-flat", "conv1d", "channels_last"),
+)
+def test_convolutions_equal_eager(optimizer, kind, layout):
+    assert_convolution_equals_eager(optimizer, kind, layout)
+
+
+def channels_last_filters():
+    (weight,) = weights([(16, 32, 3, 3)], torch.bfloat16)
+    return [torch.nn.Parameter(weight.detach().to(memory_format=torch.channels_last))]
+
+
+def test_channels_last_weights_beside_aligned_codes_equal_eager():
+    fused, plain = (
+        Result(train(RULES["AdamW"].build(channels_last_filters(), state_format="8bit", backend=b), 2))
+        for b in ("triton", "eager")
+    )
+    assert_same(RULES["AdamW"], fused, plain, [(16, 32, 3, 3)], torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", ["AdamW", pytest.param("Adafactor", marks=pytest.mark.exhaustive)])
+def test_the_trial_rejects_a_kernel_that_does_not_transpose(name, monkeypatch):
+    monkeypatch.setitem(intrinsics.PORTABLE, "displacement", lambda index, *_: index * 0)
+    with pytest.raises(ValueError, match="differs from the eager"):
+        train(RULES[name].build(channels_last_filters(), state_format="8bit", backend="triton"), 1)
+
+
+@pytest.mark.exhaustive
+def test_the_trial_rejects_a_kernel_that_misplaces_a_plane(monkeypatch):
+    store = path.Path._store
+    monkeypatch.setattr(path.Path, "_store", lambda *given: store(*given[:3], min(given[3], 7)))
+    with pytest.raises(ValueError, match="differs from the eager"):
+        train(ravine.Adafactor(weights([(16, 32, 3, 3)]), backend="triton"), 1)
 
 
 @pytest.mark.sampled(2)
@@ -122,7 +164,7 @@ def test_a_root_that_fails_on_denormals_is_found_and_the_scaled_one_avoids_it(mo
     monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_precise_sqrt", as_on_rocm)
     with pytest.raises(ValueError, match="differs from the eager"):
         train(ravine.AdamW(weights([(37,)]), backend="triton"), 1)
-    monkeypatch.setattr(build, "_root", build._scaled_root)
+    monkeypatch.setitem(intrinsics.PORTABLE, "root", intrinsics.BY_TARGET["hip"]["root"])
     select._load.cache_clear()
     assert_equal(*(train(ravine.AdamW(weights([(37,)]), backend=b), 1) for b in ("triton", "eager")))
 

@@ -126,6 +126,18 @@ def test_scratch_tensors_take_every_path():
     assert paths == sorted([*range(len(widths))] * 3)
 
 
+@pytest.mark.parametrize("storage", ["bf16-8bit", "fp16"])
+def test_transposed_scratch_tensors_take_the_same_paths_in_whole_slabs(storage):
+    variant = variant_of(storage)._replace(widths=(32, 64, STRIP, Tuning().patch))
+    plain, both = trial._grids(variant), trial._grids(variant._replace(has_transposed=True))
+    unit = max(variant.kernel.block, 8)
+    for grid, twin in zip(plain, both[len(plain) :], strict=True):
+        assert min(twin.channels, twin.taps) > 1
+        assert twin.size % (twin.channels * twin.taps) == 0
+        assert (twin.columns % unit == 0) == (grid.columns % unit == 0)
+        assert twin.columns == grid.columns or twin.rows == 1 < STRIP < twin.columns
+
+
 @pytest.mark.usefixtures("interpreter")
 def test_every_launcher_that_meets_real_tensors_was_tried_itself(monkeypatch):
     """CAME at LoRA's rank 64 has narrow variants, of its stages and of the kernels that add their sums."""

@@ -27,7 +27,7 @@ LATER_ROWS = (
     *("adamw-host-backward", "lamb-lora", "sgd", "adagrad", "schedule-free", "muon", "lion-eager"),
 )
 # One at a time, around the defaults.
-SWEPT = {"patches": (2, 4, 16, 32), "threads": (64, 256), "registers": (128, 96, 64)}
+SWEPT = {"patches": (2, 4, 16, 32), "threads": (64, 256), "run": (16, 8), "registers": (128, 96, 64)}
 
 
 def machine(device):

@@ -38,7 +38,7 @@ def _plugged_in(folder, gpu):
         return result
 
     def for_cpu(text):
-        return build.for_gpu(text, torch.device("cpu"), select._load("triton").tuning)
+        return build.for_gpu([text], torch.device("cpu"), select._load("triton").tuning)
 
     # The back end takes CPU tensors if it sees the interpreter on. Triton itself must see it off.
     knobs = SimpleNamespace(runtime=SimpleNamespace(interpret=True))

@@ -4,8 +4,12 @@ import itertools
 from unittest import mock
 
 import pytest
+import torch
 from guards import assert_same, guarded_run
-from table import RULES, STORAGES, assert_follows, weights
+from table import RULES, STORAGES, assert_follows, gradient, weights
+
+import ravine
+from ptx.convolutions import assert_convolution_equals_eager, each_convolution
 
 # Several tiles, a tail, an empty tensor and a scalar.
 SHAPES = [(130, 288), (37,), (0, 5), ()]
@@ -46,6 +50,35 @@ def test_kernels_equal_eager(emulator, gpu, name, storage):
 @pytest.mark.exhaustive
 def test_narrow_matrices_such_as_loras(emulator):
     emulator.call("sm_90", assert_equals_eager, "CAME", "bf16-8bit", [(320, 64)])
+
+
+@each_convolution(("adamw8bit", "3x3", "channels_last"), ("adafactor", "3x3", "channels_last"))
+def test_convolutions_equal_eager(emulator, optimizer, kind, layout):
+    emulator.call("sm_90", assert_convolution_equals_eager, optimizer, kind, layout)
+
+
+def stepped(state_format, grad, backend):
+    """One step of AdamW with no eps, on a tensor with an aligned tile and an odd one."""
+    (weight,) = weights([grad.shape], torch.bfloat16)
+    weight.grad = grad.bfloat16()
+    ravine.AdamW([weight], lr=0.01, eps=0, weight_decay=0, state_format=state_format, backend=backend).step()
+    return weight.detach().float()
+
+
+def assert_extreme_gradients_act_as_in_fp32(state_format):
+    grad, (start,) = gradient((8192 + 100,), 0), weights([(8192 + 100,)], torch.bfloat16)
+    extremes = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 1e-20, 1e-17, -1e-15, 1e16, 1e30])
+    grad[: 33 * len(extremes) : 33] = grad[-len(extremes) :] = extremes
+    actual, expected = stepped(state_format, grad, "triton"), stepped("fp32", grad, "eager")
+    assert not actual[~grad.isfinite()].isfinite().any()
+    assert (actual - start)[expected.isfinite()].abs().max() < 0.013
+    ordinary = (grad.abs() > 1e-16) & expected.isfinite()  # Below that, the floor on eps shortens a step.
+    torch.testing.assert_close(actual[ordinary], expected[ordinary], rtol=2**-7, atol=2e-3)
+
+
+@pytest.mark.parametrize("state_format", ["8bit", "4bit", pytest.param("bf16", marks=pytest.mark.exhaustive)])
+def test_nan_and_inf_show_in_their_weights_and_tiny_or_huge_gradients_do_no_harm(emulator, state_format):
+    emulator.call("sm_90", assert_extreme_gradients_act_as_in_fp32, state_format)
 
 
 def assert_follows_eager_with_fused_products(name, storage):

@@ -55,7 +55,7 @@ class _OnTrial(_Tiled):
         if kernel is self._kernel:
             return TableRun(self._launcher, tables, device)
         # This adds up the trial's partial sums. It gets a trial of its own before it meets real ones.
-        adder = Variant.of(kernel, tables.tiles, self.tuning)
+        adder = Variant.of(kernel, tables, self.tuning)
         return TableRun(self._owner.launcher(adder, device), tables, device)
 
 
@@ -71,9 +71,10 @@ class TritonBackend(_Tiled):
     def launcher(self, variant: Variant, device: torch.device) -> build.Launcher:
         """Built once, so the one that passes a trial is the one that runs."""
         if (variant, device) not in self._launchers:
-            text, is_gpu = variant.source(), device.type == "cuda"
             self._launchers[variant, device] = (
-                build.for_gpu(text, device, self.tuning) if is_gpu else build.for_interpreter(text)
+                build.for_gpu(map(Variant.source, variant.with_shorter_runs()), device, self.tuning)
+                if device.type == "cuda"
+                else build.for_interpreter(variant.source())
             )
         return self._launchers[variant, device]
 
@@ -90,7 +91,7 @@ class TritonBackend(_Tiled):
             raise BackendUnavailableError(
                 "it runs on CUDA and ROCm tensors, or with TRITON_INTERPRET=1 on CPU tensors instead"
             )
-        variant = Variant.of(kernel, tables.tiles, self.tuning)
+        variant = Variant.of(kernel, tables, self.tuning)
         with self._lock:
             if (variant, device) not in self._faults:
                 self._faults[variant, device] = self._fault(variant, device)

@@ -2,7 +2,7 @@
 
 import hashlib
 import linecache
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from triton.compiler import ASTSource
 
 from ravine._backends.devices import current_stream
+from ravine._backends.triton.intrinsics import BY_TARGET, PORTABLE
 from ravine._backends.triton.source import Tuning
 
 # Takes the number of tiles, and the arguments of this signature.
@@ -26,24 +27,6 @@ _SIGNATURE = {
 }
 
 
-def _add(a, b):  # type: ignore[no-untyped-def]
-    return a + b
-
-
-def _larger(a, b):  # type: ignore[no-untyped-def]
-    return tl.maximum(a, b)
-
-
-def _root(x):  # type: ignore[no-untyped-def]
-    return tl.sqrt_rn(x)
-
-
-def _scaled_root(x):  # type: ignore[no-untyped-def]
-    """On ROCm, Triton 3.6 gives NaN for the root of a denormal. Scaling by 2**64 and back is exact."""
-    is_tiny = x < 1e-30
-    return tl.sqrt_rn(x * tl.where(is_tiny, 2.0**64, 1.0)) * tl.where(is_tiny, 2.0**-32, 1.0)
-
-
 def _function(source: str, **functions: Any) -> Any:
     # Triton reads a function's text back through `inspect`, which looks in linecache.
     name = f"<ravine {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
@@ -55,7 +38,7 @@ def _function(source: str, **functions: Any) -> Any:
 
 def binary(source: str, target: Any, tuning: Tuning) -> Any:
     """Compiles for a `GPUTarget`, which need not be present. Triton keeps the result on disk."""
-    functions = {"add": _add, "larger": _larger, "root": _root if target.backend == "cuda" else _scaled_root}
+    functions = PORTABLE | BY_TARGET[target.backend]
     function = triton.JITFunction(
         _function(source, **{n: triton.JITFunction(f) for n, f in functions.items()})
     )
@@ -71,9 +54,14 @@ def binary(source: str, target: Any, tuning: Tuning) -> Any:
     return triton.compile(ASTSource(function, _SIGNATURE), target=target, options=options)
 
 
-def for_gpu(source: str, device: torch.device, tuning: Tuning) -> Launcher:
+def for_gpu(sources: Iterable[str], device: torch.device, tuning: Tuning) -> Launcher:
+    """Of the first source that spills no register, or else the last."""
     with torch.cuda.device(device):
-        compiled = binary(source, triton.runtime.driver.active.get_current_target(), tuning)
+        for source in sources:
+            compiled = binary(source, triton.runtime.driver.active.get_current_target(), tuning)
+            compiled[1, 1, 1]  # This loads it, and launches nothing.
+            if not compiled.n_spills:
+                break
 
     def launch(count: int, *arguments: Tensor | int) -> None:
         with torch.cuda.device(device.index):
@@ -87,7 +75,7 @@ def for_interpreter(source: str) -> Launcher:
 
     # The interpreter hands a reduction to NumPy only if it knows the combiner.
     combiners = {"add": tl.standard._sum_combine, "larger": tl.standard._elementwise_max}
-    function = InterpretedFunction(_function(source, root=_root, **combiners))
+    function = InterpretedFunction(_function(source, **PORTABLE | combiners))
 
     def launch(count: int, *arguments: Tensor | int) -> None:
         with np.errstate(all="ignore"):

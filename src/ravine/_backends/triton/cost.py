@@ -12,12 +12,12 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 from ravine._backends.triton import build, sass
+from ravine._backends.triton.operations import BITS
 from ravine._backends.triton.source import Tuning
 from ravine._backends.triton.variant import Variant
-from ravine._expressions.kernel import Access, Grid, Kernel
+from ravine._expressions.kernel import Grid, Kernel
 
 _OLDEST = 75  # that nvdisasm reads
-_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "uint8": 1}
 
 
 class Cost(NamedTuple):
@@ -38,13 +38,14 @@ def _target(gpu: str) -> Any:
     return GPUTarget("cuda", number, 32)
 
 
-def _per_element(kernel: Kernel, loop: sass.Pass, tuning: Tuning) -> float:
+def _per_element(variant: Variant, loop: sass.Pass) -> float:
     """A compiler may unroll the loop, so the bytes that a pass moves tell how many elements it takes."""
-    indices = [*kernel.targets("load"), *kernel.targets("store"), kernel.gradient]  # That is loaded twice.
-    operands = [kernel.operands[index] for index in indices if index is not None]
-    size = sum(_BYTES.get(each.dtype, 0) for each in operands if each[1:] == (Access.EACH, 1))
+    operands = [
+        variant.kernel.operands[index] for op in ("load", "store") for index in variant.kernel.targets(op)
+    ]
+    size = sum(BITS[each.dtype] / 8 for each in operands if each.is_full_size)
     elements = 2.0 ** round(math.log2(loop.vector_bytes / size)) if size else 0
-    return loop.instructions / max(elements, tuning.patch // tuning.threads)
+    return loop.instructions / max(elements, variant.run)
 
 
 def _dump(binary: Any, tool: Any, option: str) -> str:
@@ -59,9 +60,19 @@ def resources(binary: Any) -> tuple[int, int]:
     return int(usage["REG"]), int(usage["STACK"]) + int(usage["LOCAL"])
 
 
+def compiled(widest: Variant, target: Any, tuning: Tuning) -> tuple[Variant, Any]:
+    """The variant that `build.for_gpu` would settle on, and its binary."""
+    for variant in widest.with_shorter_runs():
+        if not resources(binary := build.binary(variant.source(), target, tuning))[1]:
+            break
+    return variant, binary
+
+
 def cost(kernel: Kernel, grid: Grid, gpu: str, tuning: Tuning = Tuning()) -> Cost:  # noqa: B008
-    """Of the variant that a tensor with this grid gets. Only its aligned path has loops over vectors."""
-    binary = build.binary(Variant.for_grids(kernel, [grid], tuning).source(), _target(gpu), tuning)
+    """For a contiguous tensor with this grid. Only the aligned path has loops over vectors."""
+    variant, binary = compiled(
+        Variant.for_grids(kernel, [grid._replace(taps=1)], tuning), _target(gpu), tuning
+    )
     loops = sass.passes(_dump(binary, triton.knobs.nvidia.nvdisasm, "--print-code"))
-    counts = [_per_element(kernel, loop, tuning) for loop in loops if loop.vector_bytes]
+    counts = [_per_element(variant, loop) for loop in loops if loop.vector_bytes]
     return Cost(min(counts, default=None), *resources(binary))

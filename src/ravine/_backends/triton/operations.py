@@ -1,5 +1,7 @@
 """Prints a kernel's element-wise instructions as Triton expressions."""
 
+import string
+
 import numpy as np
 
 from ravine._expressions.kernel import Instruction
@@ -14,9 +16,8 @@ POINTEES = {
     "int4": "tl.int8",
     "uint4": "tl.uint8",
 }
-_AS_FLOAT, _AS_INT, _AS_UNSIGNED = (
-    f".to(tl.{name}, bitcast=True)" for name in ("float32", "int32", "uint32")
-)
+BITS = {dtype: int(dtype.lstrip(string.ascii_letters)) for dtype in POINTEES}
+AS_FLOAT, AS_INT, _AS_UNSIGNED = (f".to(tl.{name}, bitcast=True)" for name in ("float32", "int32", "uint32"))
 _OPERATIONS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
@@ -25,7 +26,11 @@ _OPERATIONS = {
     "neg": "{0} * -1.0",
     "div": "tl.div_rn({0}, {1})",
     "sqrt": "root({0})",
-    "mod": f"({{0}}{_AS_UNSIGNED} % {{1}}{_AS_UNSIGNED}){_AS_INT}",
+    "quick_root": "quick_root({0})",
+    "reciprocal": "reciprocal({0})",
+    "roundable_bits": "roundable_bits({0})",
+    "below": f"{{0}}{_AS_UNSIGNED} < {{1}}{_AS_UNSIGNED}",
+    "mod": f"({{0}}{_AS_UNSIGNED} % {{1}}{_AS_UNSIGNED}){AS_INT}",
     "abs": "tl.abs({0})",
     "sign": "tl.where({0} > 0.0, 1.0, tl.where({0} < 0.0, -1.0, 0.0))",
     "max": "tl.maximum({0}, {1})",
@@ -38,9 +43,9 @@ _OPERATIONS = {
     "or": "{0} | {1}",
     "xor": "{0} ^ {1}",
     "shl": "{0} << {1}",
-    "shr": f"({{0}}{_AS_UNSIGNED} >> {{1}}{_AS_UNSIGNED}){_AS_INT}",
-    "to_bits": "{0}" + _AS_INT,
-    "from_bits": "{0}" + _AS_FLOAT,
+    "shr": f"({{0}}{_AS_UNSIGNED} >> {{1}}{_AS_UNSIGNED}){AS_INT}",
+    "to_bits": "{0}" + AS_INT,
+    "from_bits": "{0}" + AS_FLOAT,
     "to_int": "{0}.to(tl.int32)",
     "to_float": "{0}.to(tl.float32)",
 }
@@ -59,16 +64,16 @@ def expression(step: Instruction, is_low_precision: bool) -> str:
     else:
         operations = _OPERATIONS | _APPROXIMATE if is_low_precision else _OPERATIONS
         return operations[step.op].format(*(f"v{arg}" for arg in step.args))
-    return word + _AS_FLOAT if step.kind == "float" else word
+    return word + AS_FLOAT if step.kind == "float" else word
 
 
 def widened(stored: str, dtype: str) -> str:
     if dtype == "bfloat16":
-        return f"({stored}.to(tl.int32) << 16){_AS_FLOAT}"
+        return f"({stored}.to(tl.int32) << 16){AS_FLOAT}"
     return f"{stored}.to(tl.{'int32' if 'int' in dtype else 'float32'})"
 
 
 def narrowed(value: str, dtype: str) -> str:
     if dtype == "bfloat16":
-        return f"({value}{_AS_INT} >> 16).to(tl.int16)"
+        return f"({value}{AS_INT} >> 16).to(tl.int16)"
     return f"{value}.to({POINTEES[dtype]})"

@@ -1,5 +1,6 @@
 """Compares a compiled kernel with the eager back end on scratch tensors, before it meets real ones."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +11,7 @@ from ravine._backends.devices import denormals, upload
 from ravine._backends.eager.backend import EagerBackend
 from ravine._backends.interface import Active, Backend, BackendUnavailableError, Tensors
 from ravine._backends.triton.agreement import nearer, suspects
-from ravine._backends.triton.source import VECTOR, has_rows
+from ravine._backends.triton.path import VECTOR, has_rows
 from ravine._backends.triton.variant import Variant
 from ravine._expressions.kernel import Access, Grid, Kernel
 
@@ -19,27 +20,37 @@ _MARGIN = 32  # entries around each tensor, which must not change
 # At some positions, state is denormal and so is the gradient's square. Devices differ most there.
 _TINY_EVERY, _TINY_GRADIENT, _DENORMAL = 7, 1e-20, 1e-39
 _DRAWS = 5
+_CHANNELS, _TAPS = 5, 3
 
 
 def _grids(variant: Variant) -> list[Grid]:
     """For each width, with a patch that is only partly filled: one that is aligned, one that is so but for
-    its gradient, and an odd one."""
+    its gradient, and an odd one. Transposed ones follow, if the variant takes them."""
     kernel, patch = variant.kernel, variant.patch
     if any(kernel.operands[index].access is Access.TENSOR for index in kernel.targets("store")):
         return [Grid(1, 1, 1)] * 3
-    unit, grids = max(kernel.block, VECTOR), []
+    unit, grids, whole = max(kernel.block, VECTOR), [], patch // VECTOR * variant.run
     for width in variant.widths:
         if width == patch:
             shapes = [
-                (1, 1, 2 * patch + unit),
+                (1, 1, patch + whole + unit),
                 (1, 1, patch // 2 + 3 * kernel.block + 6 * (kernel.block > 1)),
             ]
         else:
-            rows, matrices = patch // width, 1 + has_rows(kernel)
+            rows, matrices = whole // width, 1 + has_rows(kernel)
             short = width - kernel.block * (width > 2 * kernel.block)  # too long for a narrower path
             shapes = [(matrices, rows + 1, width), (1, rows // 2 + 1, short)]
         grids += [Grid(*shape, first=12345, row_stride=shape[2] + unit) for shape in (shapes[0], *shapes)]
-    return grids
+    return grids + list(map(_transposed, grids * variant.has_transposed))
+
+
+def _transposed(grid: Grid) -> Grid:
+    """Lengthened to a whole number of slabs, in a way that keeps its path."""
+    slab, grid = _CHANNELS * _TAPS, grid._replace(channels=_CHANNELS, taps=_TAPS)
+    if grid.rows > 1:
+        return grid._replace(rows=grid.rows + -grid.rows % slab)
+    step = slab * math.gcd(grid.columns, _MARGIN)
+    return grid._replace(columns=(grid.columns // step | 1) * step)
 
 
 def _under_a_root(kernel: Kernel) -> set[int]:
@@ -77,7 +88,7 @@ class Trial:
                 signs = random.choice([1] if index in positive else [-1, 1], end + _MARGIN)
                 values = signs * random.uniform(0.25, 1, len(signs))
                 # One tensor in three has none, so that its sums are finite on a device that flushes them.
-                for span in spans[::3] + spans[2::3] if operand[1:] == (Access.EACH, 1) else ():
+                for span in spans[::3] + spans[2::3] if operand.is_full_size else ():
                     values[span][1::_TINY_EVERY] *= _TINY_GRADIENT if index == kernel.gradient else _DENORMAL
                 buffer = torch.from_numpy(values).to(getattr(torch, operand.dtype))
             for span in spans if index in kernel.targets("sum") else ():
@@ -88,8 +99,11 @@ class Trial:
     def results(self, backend: Backend, device: torch.device) -> list[Tensor]:
         """Each operand's buffer after the kernel has run on a copy of it."""
         buffers, arrays = [upload(buffer, device) for buffer in self._buffers], []
-        for buffer, spans in zip(buffers, self._spans, strict=True):
+        for index, (buffer, spans) in enumerate(zip(buffers, self._spans, strict=True)):
             tensors = [buffer[span] for span in spans]
+            for member, grid in enumerate(self._grids):
+                if grid.taps > 1 and index in (self._kernel.gradient, self._kernel.weight):
+                    tensors[member] = tensors[member].view(-1, grid.taps, grid.channels).mT
             arrays.append(Tensors(tensors, np.array([tensor.data_ptr() for tensor in tensors], np.int64)))
         launch = backend.bind(self._kernel, self._grids, device)
         launch(arrays, list(self._scalars), Active.of(range(len(self._grids))))

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ravine._backends.interface import Integers
+from ravine._backends.tables import Field, Tables
 from ravine._backends.tiles import cut
-from ravine._backends.triton.source import STRIP, Tuning, has_rows, patch_widths, source
+from ravine._backends.triton.path import VECTOR, has_rows
+from ravine._backends.triton.source import STRIP, Tuning, patch_widths, run_length, source
 from ravine._expressions.kernel import Grid, Kernel
 
 
@@ -19,15 +20,24 @@ class Variant(NamedTuple):
     kernel: Kernel
     widths: tuple[int, ...]
     patch: int
+    run: int
+    has_transposed: bool
 
     @classmethod
-    def of(cls, kernel: Kernel, tiles: Integers, tuning: Tuning) -> "Variant":
-        return cls(kernel, patch_widths(kernel, tiles, tuning.patch), tuning.patch)
+    def of(cls, kernel: Kernel, tables: Tables, tuning: Tuning) -> "Variant":
+        is_affected = (kernel.gradient, kernel.weight) != (None, None)
+        has_transposed = is_affected and bool((tables.tensors[:, Field.TAPS] > 1).any())
+        widths = patch_widths(kernel, tables.tiles, tuning.patch)
+        return cls(kernel, widths, tuning.patch, run_length(kernel, tuning), has_transposed)
 
     @classmethod
     def for_grids(cls, kernel: Kernel, grids: Sequence[Grid], tuning: Tuning) -> "Variant":
         tiling = cut(grids, tuning.patches * tuning.patch, widest_tile(kernel, tuning), set())
-        return cls.of(kernel, tiling.tiles, tuning)
+        return cls.of(kernel, Tables(kernel, grids, tiling.tiles), tuning)
+
+    def with_shorter_runs(self) -> list["Variant"]:
+        """Itself, and then those that need fewer registers."""
+        return [self._replace(run=self.run >> n) for n in range((self.run // VECTOR).bit_length())]
 
     def source(self) -> str:
         return source(*self)
