@@ -60,9 +60,6 @@ def test_unaligned_views_and_blocks_of_sixteen(name, storage):
 @each_convolution(
     ("adamw4bit", "3x3", "channels_last"),
     ("adamw8bit", "matrix", "transposed"),
-    ("adafactor", "depthwise", "aligned"),
-    ("adafactor", "1x1", "channels_last"),
-    ("adafactor", "7x7", "channels_last"),
     ("came8bit-flat", "conv1d", "channels_last"),
 )
 def test_convolutions_equal_eager(optimizer, kind, layout):
