@@ -119,20 +119,26 @@ class Translation:
         return f"{{ {self._memory(words, address, len(stores))} {' '.join(stores)} }}"
 
     def _matrix_words(self, words, address, registers):
-        """Eight lanes give the addresses of a matrix's rows, and four lanes share a row."""
-        if "trans" in words or "b16" not in words:
+        """Eight lanes give the addresses of a matrix's rows. Four share a row, or with `trans` a column."""
+        if "b16" not in words:
             raise KeyError(words)
-        rows = (f"thread->exchanged[{8 * n} + {_LANE} / 4]" for n in range(len(_elements(registers))))
-        places = [f"((u32 *)shared_memory({row}, 16))[{_LANE} % 4]" for row in rows]
+        cells = [(f"{_LANE} / 4", f"{_LANE} % 4 * 2 + {half}") for half in (0, 1)]
+        cells = [cell[::-1] for cell in cells] if "trans" in words else cells
+        places = [
+            [f"((u16 *)shared_memory(thread->exchanged[{8 * n} + {row}], 16))[{at}]" for row, at in cells]
+            for n in range(len(_elements(registers)))
+        ]
         return self._exchange(self._address(address)), zip(_elements(registers), places, strict=True)
 
     def _do_ldmatrix(self, words, results, address):
         exchange, pairs = self._matrix_words(words, address, results)
-        return exchange + " ".join(self._set(*pair) for pair in pairs)
+        return exchange + " ".join(self._set(each, packed(halves, 16)) for each, halves in pairs)
 
     def _do_stmatrix(self, words, address, sources):
         exchange, pairs = self._matrix_words(words, address, sources)
-        return exchange + " ".join(f"{place} = {self._bits(each)};" for each, place in pairs)
+        return exchange + " ".join(
+            f"{low} = {self._bits(each)}; {high} = {self._bits(each)} >> 16;" for each, (low, high) in pairs
+        )
 
     def _do_shfl(self, words, result, source, lane, clamp, members):
         if int(clamp, 0) != 31:
