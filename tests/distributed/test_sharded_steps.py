@@ -144,6 +144,20 @@ def test_shards_of_any_dimension_and_stride(ranks, rule, storage, options):
     ranks[4].run(_any_placement, rule, storage, options)
 
 
+def _convolutions(rule, options):
+    shapes = [(34, 16, 3, 3), (65, 64, 1, 1), (6, 1, 3, 3), (33, 24, 3)]
+    start, plain = weights(shapes), weights(shapes)
+    params = [nn.Parameter(distribute_tensor(each.detach().clone(), mesh(2), [Shard(0)])) for each in start]
+    for each in (params, plain):
+        train(RULES[rule].build(each, state_format="8bit", **options), range(4))
+    assert_follows(gathered(params), plain, start, 1e-4, flips=5e-3)
+
+
+@pytest.mark.parametrize(("rule", "options"), [("Adafactor", {}), ("CAME", {"flatten": True})], ids=str)
+def test_convolutions_of_the_factored_rules(ranks, rule, options):
+    ranks[2].run(_convolutions, rule, options)
+
+
 def _outlier_on_one_rank(rule):
     (start,), (plain,) = weights([(4, 6)]), weights([(4, 6)])
     param = nn.Parameter(distribute_tensor(start.detach().clone(), mesh(2), [Shard(0)]))

@@ -55,7 +55,7 @@ def assert_wide_accesses(variant, ptx):
         assert len(re.findall(rf"{instruction}\.global\.(?:v4\.[bf]32|v2\.b64)", ptx)) >= expected
 
 
-@pytest.mark.sampled(13)
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", TARGETS)
 @each_pairing(1)
 def test_kernels_compile(name, storage, target):

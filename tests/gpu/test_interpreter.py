@@ -39,14 +39,14 @@ def assert_equals_eager(name, storage, shapes, layout, **options):
     assert_same(rule, fused, plain, shapes, dtype)
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled
 @pytest.mark.usefixtures("untried")
 @each_pairing(2)
 def test_kernels_equal_eager(name, storage):
     assert_equals_eager(name, storage, [(64, 64), (37,), (2, 17, 19), (0, 5), ()], "aligned")
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled
 @pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize(
     ("name", "storage"),
@@ -94,7 +94,7 @@ def test_the_trial_rejects_a_kernel_that_misplaces_a_plane(monkeypatch):
         train(ravine.Adafactor(weights([(16, 32, 3, 3)]), backend="triton"), 1)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 @pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize(
     ("name", "storage", "offsets"),
@@ -166,7 +166,7 @@ def test_a_root_that_fails_on_denormals_is_found_and_the_scaled_one_avoids_it(mo
     assert_equal(*(train(ravine.AdamW(weights([(37,)]), backend=b), 1) for b in ("triton", "eager")))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 @pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize(("name", "storage"), [("AdamW", "bf16-8bit"), ("Prodigy", "fp32")])
 def test_captured_launches_replay_with_new_counts_lr_and_noise(name, storage, monkeypatch):

@@ -11,7 +11,7 @@ from ravine._expressions.kernel import Instruction, Kernel, Level
 _HIGH_HALF = -(1 << 16)
 
 
-class _Code:
+class Code:
     """The new instructions."""
 
     def __init__(self, kernel: Kernel) -> None:
@@ -31,9 +31,9 @@ class _Code:
         return self.add(op, "int", (x, self.add("const", "int", (), constant)))
 
 
-def _rewritten(kernel: Kernel, rule: Callable[[_Code, Instruction, int], int]) -> Kernel:
+def rewritten(kernel: Kernel, rule: Callable[[Code, Instruction, int], int]) -> Kernel:
     """`rule` gets each instruction with its new arguments, and its old number. It gives the new number."""
-    code, numbers = _Code(kernel), list[int]()
+    code, numbers = Code(kernel), list[int]()
     for number, step in enumerate(kernel.instructions):
         numbers.append(rule(code, step._replace(args=tuple(numbers[arg] for arg in step.args)), number))
     writes = [number for number, step in enumerate(code.steps) if step.op in ("store", "sum")]
@@ -51,7 +51,7 @@ def _rewritten(kernel: Kernel, rule: Callable[[_Code, Instruction, int], int]) -
 def without_shorts(kernel: Kernel) -> Kernel:
     """Each short becomes the upper half of an integer, where it wraps and compares as it did."""
 
-    def rule(code: _Code, step: Instruction, _: int) -> int:
+    def rule(code: Code, step: Instruction, _: int) -> int:
         op, kind, args, value, plane = step
         if op == "as_high_half":
             return args[0]
@@ -76,13 +76,13 @@ def without_shorts(kernel: Kernel) -> Kernel:
                 return code.with_constant("and", shifted, _HIGH_HALF) if op == "shr" else shifted
         return code.add(op, "int", args)
 
-    return _rewritten(kernel, rule)
+    return rewritten(kernel, rule)
 
 
 def _with_scales_folded(kernel: Kernel) -> Kernel:
     """Multiplies a block's scale by a decay rate once, rather than each element by both."""
 
-    def rule(code: _Code, step: Instruction, _: int) -> int:
+    def rule(code: Code, step: Instruction, _: int) -> int:
         for product, factor in (step.args, step.args[::-1]) if step[:2] == ("mul", "float") else ():
             if code.steps[product].op == "mul" and code.levels[factor] is not Level.BLOCK:
                 scale, x = sorted(code.steps[product].args, key=code.levels.__getitem__)
@@ -91,7 +91,7 @@ def _with_scales_folded(kernel: Kernel) -> Kernel:
                     return code.add("mul", "float", (code.add("mul", "float", (inner, factor)), outer))
         return code.add(*step)
 
-    return _rewritten(kernel, rule)
+    return rewritten(kernel, rule)
 
 
 @functools.cache
@@ -103,7 +103,7 @@ def contracted(kernel: Kernel) -> Kernel:
     kernel = _with_scales_folded(kernel)
     uses = Counter(arg for step in kernel.instructions for arg in step.args)
 
-    def rule(code: _Code, step: Instruction, number: int) -> int:
+    def rule(code: Code, step: Instruction, number: int) -> int:
         for side in (0, 1) if step.kind == "float" and step.op in ("add", "sub") else ():
             product, other = code.steps[step.args[side]], step.args[1 - side]
             is_hoisted = code.levels[step.args[side]] < code.levels[other]
@@ -114,4 +114,4 @@ def contracted(kernel: Kernel) -> Kernel:
                 return code.add("fma", "float", tuple(args))
         return code.add(*step)
 
-    return _rewritten(kernel, rule)
+    return rewritten(kernel, rule)

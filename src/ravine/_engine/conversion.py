@@ -75,8 +75,8 @@ def convert(
     seed: Callable[[], Leaves] | None = None,
     backend: str = "eager",
 ) -> None:
-    """Without a seed the rounding noise is always the same, so that loading gives one result. Another back end
-    than the eager one needs plain, contiguous tensors."""
+    """Without a seed the rounding noise is always the same, so that loading gives one result. Another back
+    end than the eager one needs plain, contiguous tensors."""
     if (device := target.parts[0].device).type == "meta":
         return
     tensors, block = source.arrays("old") | target.arrays("new"), target.format.arrays("")[-1].span

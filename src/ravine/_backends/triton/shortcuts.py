@@ -3,27 +3,27 @@
 import functools
 from typing import Any
 
-from ravine._backends.rewriting import _Code, _rewritten, contracted, without_shorts
+from ravine._backends.rewriting import Code, contracted, rewritten, without_shorts
 from ravine._expressions.expr import lift
 from ravine._expressions.kernel import Instruction, Kernel, Level
 
 _ROOT_OF_SMALLEST_NORMAL = 2.0**-63
 
 
-def _tree(code: _Code, number: int, depth: int = 4) -> Any:
+def _tree(code: Code, number: int, depth: int = 4) -> Any:
     """For `match`: a constant's value, or else an instruction's operation, number and arguments."""
     op, _, args, value, _ = code.steps[number]
     return value if op == "const" else (op, number, *(_tree(code, arg, depth - 1) for arg in args if depth))
 
 
-def _bare_codes(code: _Code, step: Instruction, _: int) -> int:
+def _bare_codes(code: Code, step: Instruction, _: int) -> int:
     """Codes are packed by adding them up, so a stored integer must have only its byte, as a short has."""
     if step[:2] == ("store", "int"):
         step = step._replace(args=tuple(code.with_constant("and", x, 255) for x in step.args))
     return code.add(*step)
 
 
-def _quick_roots(code: _Code, step: Instruction, _: int) -> int:
+def _quick_roots(code: Code, step: Instruction, _: int) -> int:
     """One instruction takes a root or a reciprocal, but flushes denormals. In `sqrt(x) + eps`, an eps of at
     least the root of any denormal makes up for that, and leaves a sum whose reciprocal is a normal number."""
     match _tree(code, number := code.add(*step)):
@@ -37,7 +37,7 @@ def _quick_roots(code: _Code, step: Instruction, _: int) -> int:
     return number
 
 
-def _fewer_bit_operations(code: _Code, step: Instruction, _: int) -> int:
+def _fewer_bit_operations(code: Code, step: Instruction, _: int) -> int:
     match _tree(code, number := code.add(*step)):
         # A NaN is kept from carrying into the sign before the noise is added, and not afterwards.
         case "where", _, ("eq", _, ("fma", x, *_), _) as test, ("add", _, bits, ("shr", noise, _, 16)), -1:
@@ -60,5 +60,5 @@ def _fewer_bit_operations(code: _Code, step: Instruction, _: int) -> int:
 def lowered(kernel: Kernel) -> Kernel:
     if not kernel.is_low_precision:
         return without_shorts(kernel)
-    kernel = contracted(_rewritten(_rewritten(kernel, _bare_codes), _quick_roots))
-    return _rewritten(without_shorts(kernel), _fewer_bit_operations)
+    kernel = contracted(rewritten(rewritten(kernel, _bare_codes), _quick_roots))
+    return rewritten(without_shorts(kernel), _fewer_bit_operations)
