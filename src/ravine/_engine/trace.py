@@ -185,11 +185,14 @@ class Trace:
     def use_of(self, name: str) -> Use:
         weight = self.values.get(WEIGHT, self.weight)
         if not self.states[name].is_signed:
-            others = (
-                each for each in self.values if each not in (name, WEIGHT) and not self.states[each].is_signed
+            spreads_errors = (
+                self.use_of(other) is Use.DIVIDED
+                if state.is_signed
+                else name in self._read_by(self.values.get(other, self.weight), True)
+                for other, state in self.states.items()
+                if other != name and state.role in (Role.AVERAGE, *roles.NEVER_NEGATIVE)
             )
-            is_read = any(name in self._read_by(self.values[each], True) for each in others)
-            return Use.COMPOUNDED if is_read else Use.PLAIN
+            return Use.COMPOUNDED if any(spreads_errors) else Use.PLAIN
         if any(node.op == "call" and name in self._read_by(node, True) for node in _nodes(weight)):
             return Use.IN_MATRIX
         under = (node.args[node.op != "pow"] for node in _nodes(weight, True) if node.op in _DIVISIONS)

@@ -48,7 +48,8 @@ class Use(enum.Enum):
     PLAIN = enum.auto()
     OVER_ROOT = enum.auto()  # It is divided by the root of the rule's quantized second moment.
     DIVIDED = enum.auto()  # in any other way, so a small value must not be rounded up to a large one
-    COMPOUNDED = enum.auto()  # A second moment goes into another, which would multiply up its errors.
+    # A second moment's errors build up: it goes into another, or divides a momentum that is not relative.
+    COMPOUNDED = enum.auto()
     IN_MATRIX = enum.auto()  # Orthogonalising it lifts the errors' directions with the small true ones.
 
 
