@@ -26,10 +26,9 @@ def _values(state, name):
         powers = (code - 8).sign() * scale.abs() * 4.0 ** ((code - 8).abs() - 7).double()
         return torch.where(scale < 0, powers, scale * (code - half) / (half - 1))
     squares = _values(state, "exp_avg_sq")
-    root = squares.sqrt()
-    if _is_4_bit(state, "exp_avg_sq"):
-        octaves, r = squares.log2().round(), (33**0.5 - 1) / 4
-        root = (r + octaves % 2 / 2).nan_to_num() * 2 ** (octaves / 2).floor().nan_to_num(-200)
+    power = 4 ** (squares.log2() / 2).floor()
+    root = torch.where(squares < 2 * power, 1 + squares / power, 2 + squares / power / 2) * power.sqrt() / 2
+    root = torch.where(squares > 0, root, 1.5 * 2.0**-64)
     return scale * ((code + half) % (2 * half) - half) / (half - 1) * root
 
 

@@ -324,6 +324,15 @@ def test_checkpoints_hold_what_the_docs_say(rule, state_format):
 
 
 @each_code
+@pytest.mark.parametrize("key", ["exp_avg", "exp_avg_sq"])
+def test_a_nan_that_is_written_to_quantized_state_is_not_lost(key, state_format):
+    optimizer = ravine.AdamW(weights([(64, 96)]), state_format=state_format)
+    state = optimizer.state[train(optimizer, 1)[0]]
+    state[key][:, 3] = math.nan
+    assert state[key][:, 3].isnan().all()
+
+
+@each_code
 @pytest.mark.parametrize("name", ["AdamW", "Lion", "AdEMAMix", "Muon"])
 def test_writing_back_what_was_read_changes_nothing(name, state_format):
     optimizer = RULES[name].build(weights([(64, 96)]), state_format=state_format)

@@ -131,6 +131,20 @@ def test_weights_beside_an_outlier_move_within_a_factor_of_two(name, state_forma
     assert 0.5 < ratios.min() <= ratios.max() < 2
 
 
+@pytest.mark.parametrize("state_format", ["8bit", "4bit"])
+@pytest.mark.parametrize("outlier", [1, 1e3])
+@pytest.mark.parametrize(("name", "key"), [("AdamW", "exp_avg"), ("AdEMAMix", "exp_avg_slow")])
+def test_a_long_average_over_a_restless_second_moment_has_no_bias(name, key, outlier, state_format):
+    param, generator = nn.Parameter(torch.zeros(SHAPE)), torch.Generator().manual_seed(0)
+    betas = (0.97, 0.95) if name == "AdamW" else (0.9, 0.9, 0.99)
+    optimizer = RULES[name].cls([param], lr=0, betas=betas, state_format=state_format)
+    for _ in range(600):
+        param.grad = 1 + torch.randn(SHAPE, generator=generator)
+        param.grad[:, 0] *= outlier
+        optimizer.step()
+    assert float(optimizer.state[param][key][:, 1:].mean()) == pytest.approx(1, abs=0.02)
+
+
 @functools.cache
 def progress_on_a_power_law(cls, state_format):
     """The weights' move along the gradient's orthogonalised mean, whose singular values fall as 1 / rank."""

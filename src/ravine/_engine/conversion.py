@@ -21,7 +21,7 @@ from ravine._expressions.functions import to_bits
 from ravine._expressions.kernel import Kernel
 from ravine._formats.floats import Float
 from ravine._formats.noise import noise
-from ravine._formats.roles import Format, Role, codes_for, over_root, times_root
+from ravine._formats.roles import Format, Role, codes_for, stored_root
 
 
 class Encoded(NamedTuple):
@@ -58,9 +58,9 @@ def _conversion(
     source: tuple[Format, ...], target: tuple[Format, ...], block: int
 ) -> tuple[Kernel, tuple[Stored, ...], HostProgram]:
     value = source[0].decode("old")
-    value = times_root(value, source[1], "old squares") if source[1:] else value
-    value = over_root(value, target[1], target[1].decode("new squares")) if target[1:] else value
-    value = where(value == value, value, math.nan)  # The noise would carry some NaNs' bits into the sign.
+    value = value * stored_root(source[1], "old squares") if source[1:] else value
+    value = value / stored_root(target[1], "new squares") if target[1:] else value
+    value = where(value == value, value, math.inf) if block else value  # Codes could lose a NaN.
     encoded = target[0].encode(value, noise(to_bits(value), block))
     writes = [Output("store", *pair) for pair in zip(target[0].arrays("new"), encoded, strict=True)]
     is_wide = any(each.arrays("")[0].dtype == "float64" for each in source + target)

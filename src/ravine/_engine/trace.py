@@ -1,7 +1,7 @@
 """What a rule sees: one parameter's step as expressions, with storage formats out of sight."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from ravine._expressions.expr import Expr, Space, Stored, host, load, position, where
 from ravine._expressions.functions import as_high_half, at_least, from_bits, high_half, sqrt, to_bits, total
 from ravine._formats import roles
+from ravine._formats.codes import Powers
 from ravine._formats.floats import Float, round_to_nearest
 from ravine._formats.noise import noise
 from ravine._formats.roles import Format, Role, Use
@@ -106,11 +107,17 @@ def _nodes(root: Expr, is_elementwise: bool = False) -> Iterator[Expr]:
             pending += node.args
 
 
+def _with_loads_replaced(node: Expr, values: Mapping[Stored, Expr]) -> Expr:
+    if node.op == "load":
+        return values[node.value]
+    return replace(node, args=tuple(_with_loads_replaced(arg, values) for arg in node.args))
+
+
 def _without_overflow(grad: Expr, has_16_bits: bool) -> Expr:
     """Inf and NaN still show in their own weight."""
     if not has_16_bits:
         return where(abs(grad) < 2.0**_OVERFLOWING_EXPONENT, grad, grad * 0)
-    half = high_half(grad.args[0])
+    half = high_half(to_bits(grad))
     is_kept = (half & 0x7FFF) + 0x80 < (128 + _OVERFLOWING_EXPONENT) << 7  # Inf and NaN wrap around.
     return from_bits(as_high_half(where(is_kept, half, 0)))
 
@@ -145,7 +152,7 @@ class Trace:
         if draft and draft.shares_squares and stored.dtype != "float16":
             self.grad = _without_overflow(self.grad, has_16_bits)
             if options.max_grad_norm is None:  # The last bits of a norm must not decide the noise.
-                bits = self.grad.args[0] if has_16_bits else to_bits(self.grad)
+                bits = to_bits(self.grad)
         self._noise = noise(bits, variant.block)
 
     @property
@@ -164,7 +171,7 @@ class Trace:
         stored_as = self._format(name, role)
         self.states[name] = State(role, stored_as, role not in roles.NEVER_NEGATIVE)
         if roles.is_relative(stored_as):
-            return roles.times_root(stored_as.decode(name), *self._second_moment())
+            return stored_as.decode(name) * roles.stored_root(*self._second_moment())
         return stored_as.decode(name)
 
     def _second_moment(
@@ -182,17 +189,18 @@ class Trace:
         arrays = {node.value for node in _nodes(value, is_elementwise) if node.op == "load"}
         return {name for name, state in self.states.items() if state.format.arrays(name)[0] in arrays}
 
+    def _collects(self, name: str, squares: str) -> bool:
+        """Whether a second moment's rounding errors would build up in this state, or in its updates."""
+        role = self.states[name].role
+        if role in roles.NEVER_NEGATIVE:
+            return name != squares and squares in self._read_by(self.values.get(name, self.weight), True)
+        harmful = {Role.AVERAGE: (Use.DIVIDED,), Role.SLOW_AVERAGE: (Use.DIVIDED, Use.OVER_ROOT)}
+        return role in harmful and self.use_of(name) in harmful[role]
+
     def use_of(self, name: str) -> Use:
         weight = self.values.get(WEIGHT, self.weight)
         if not self.states[name].is_signed:
-            spreads_errors = (
-                self.use_of(other) is Use.DIVIDED
-                if state.is_signed
-                else name in self._read_by(self.values.get(other, self.weight), True)
-                for other, state in self.states.items()
-                if other != name and state.role in (Role.AVERAGE, *roles.NEVER_NEGATIVE)
-            )
-            return Use.COMPOUNDED if any(spreads_errors) else Use.PLAIN
+            return Use.COMPOUNDED if any(self._collects(other, name) for other in self.states) else Use.PLAIN
         if any(node.op == "call" and name in self._read_by(node, True) for node in _nodes(weight)):
             return Use.IN_MATRIX
         under = (node.args[node.op != "pow"] for node in _nodes(weight, True) if node.op in _DIVISIONS)
@@ -220,16 +228,24 @@ class Trace:
 
     def stores(self) -> dict[str, dict[Stored, Expr]]:
         """For each of `values`, what its arrays are to hold."""
-        stores = {}
-        for name, value in self.values.items():
-            stored_as = self._weight_format if name == WEIGHT else self.states[name].format
-            if roles.is_relative(stored_as):
-                # Over the unrounded root: rounding the second moment then leaves the next update alone.
-                code, squares = self._second_moment()
-                value = roles.over_root(value, code, self.values.get(squares, code.decode(squares)))
-            encoded = stored_as.encode(value, self._noise)
-            stores[name] = dict(zip(stored_as.arrays(name), encoded, strict=True))
-        return stores
+        return {name: self._encoded(name) for name in self.values}
+
+    def _encoded(self, name: str) -> dict[Stored, Expr]:
+        stored_as = self._weight_format if name == WEIGHT else self.states[name].format
+        value, own_noise = self.values[name], self._noise
+        if roles.is_relative(stored_as):
+            code, squares = self._second_moment()
+            root = roles.stored_root(code, squares)
+            if squares in self.values and self.states[name].role is Role.AVERAGE:
+                root = roles.root_of(self.values[squares])  # Rounding that then leaves the next update alone.
+            elif squares in self.values:  # A slow average outlasts those errors, and must not collect them.
+                root = _with_loads_replaced(root, self._encoded(squares))
+            value = value / root
+        elif name == second_moment(self.states) and (
+            isinstance(stored_as, Powers) or any(roles.is_relative(s.format) for s in self.states.values())
+        ):
+            own_noise = own_noise.unrelated()
+        return dict(zip(stored_as.arrays(name), stored_as.encode(value, own_noise), strict=True))
 
     def report(self, name: str, term: Expr) -> None:
         """Sums a term over every weight of the optimizer, for the rule's `_advance`."""

@@ -122,7 +122,7 @@ def average(old: Value, new: Value, beta: Value) -> Expr:
 
 def to_bits(x: Expr) -> Expr:
     """The bit pattern of x as fp32."""
-    return apply("to_bits", x, kind="int")
+    return x.args[0] if x.op == "from_bits" else apply("to_bits", x, kind="int")
 
 
 def from_bits(x: Expr) -> Expr:

@@ -1,7 +1,8 @@
 """Block codes: 8 or 4 bits a value and one bf16 scale a block, rounded stochastically.
 
 Zeroed arrays decode to zero, zero stays zero, and encoding decoded values gives them back. A block that holds
-Inf or the usual NaN gets a scale that is not finite, so none of its values comes back finite.
+Inf gets a scale that is not finite, so none of its values comes back finite. The noise may carry a NaN's bits
+into the sign, and so lose it, but by then the step has made its weight NaN.
 
 Once the noise is added, only a float's upper 16 bits matter, so most of the work is done on shorts.
 """
@@ -26,9 +27,6 @@ from ravine._formats.noise import Noise
 _OCTAVE = 1 << 23
 _ONE = 127 * _OCTAVE
 _POWER_OF_4 = 0x7F000000
-# For powers of 2, halved bits give the mantissas r and r + 1/2. With r * (r + 1/2) = 2, so do their inverses.
-_ROOT_MANTISSA = round((33**0.5 - 5) / 4 * _OCTAVE)
-_ROOT_OFFSET, _INVERSE_ROOT_OFFSET = _ONE // 2 + _ROOT_MANTISSA, _ONE * 3 // 2 - _OCTAVE // 2 + _ROOT_MANTISSA
 
 
 def _arrays(name: str, dtype: str, block: int) -> tuple[Stored, ...]:
@@ -95,7 +93,7 @@ class Powers:
     def arrays(self, name: str) -> tuple[Stored, ...]:
         return _arrays(name, "uint4", self.block)
 
-    def _power(self, name: str) -> tuple[Expr, Expr]:
+    def power(self, name: str) -> tuple[Expr, Expr]:
         """The value's bits, and a factor that is 1 unless the scale is 0, NaN or edited."""
         codes, scales = self.arrays(name)
         code, scale = load(codes, "short"), load(scales)
@@ -105,29 +103,22 @@ class Powers:
         return as_high_half(half), abs(scale) / from_bits(top)
 
     def decode(self, name: str) -> Expr:
-        bits, factor = self._power(name)
+        bits, factor = self.power(name)
         return from_bits(bits) * factor
 
     def encode(self, x: Expr, noise: Noise) -> tuple[Expr, ...]:
-        exponent = high_half((to_bits(x) + 64 >> 7) + (noise.element >> 16)) & 255
-        top = at_least(block_max(exponent), 16)
-        smallest = (0 - block_max((0 - exponent) & 255)) & 255  # of those that are not 0
-        is_wide = (smallest > 0) & (smallest < top - 14) & (top < 252)
-        step = where(is_wide, lift(2, "short"), 1)
-        top = where(is_wide, at_least(top + 1 & 254, 32), top)
+        octave, field = _OCTAVE >> 16, INFINITY >> 16
+        exponent = high_half(to_bits(x) + (noise.element >> 9)) & field
+        top = at_least(block_max(exponent), 16 * octave)
+        smallest = (0 - block_max((0 - exponent) & field)) & field  # of those that are not 0
+        is_wide = (smallest > 0) & (smallest < top - 14 * octave) & (top < 252 * octave)
+        step = where(is_wide, lift(2 * octave, "short"), octave)
+        top = where(is_wide, at_least(top + octave & _POWER_OF_4 >> 16, 32 * octave), top)
         # Halfway between two powers of 4, a value goes up one time in three, which leaves no bias.
         goes_up = is_wide & (noise.block >> 16 < 65536 // 3)
-        octaves = exponent - (top - 15 * step - where(goes_up, lift(1, "short"), 0))
-        code = where(exponent == 0, 0, at_least(octaves, step) * (3 - step) >> 1)
-        return code, _scale(as_high_half(top << 7)) * where(is_wide, -1, 1)
-
-    def times_root(self, value: Expr, name: str) -> Expr:
-        """Within 1% of 1.19 times the root: halving the bits halves the exponent."""
-        return value * from_bits((self._power(name)[0] >> 1) + _ROOT_OFFSET)
-
-    def over_root(self, value: Expr, x: Expr) -> Expr:
-        """This undoes `times_root` exactly where x is 0 or a power of 2."""
-        return value * from_bits(_INVERSE_ROOT_OFFSET - (to_bits(x) >> 1))
+        above = exponent - (top - 15 * step - where(goes_up, lift(octave, "short"), 0))
+        code = where(exponent == 0, 0, at_least(above, step) * (3 - (step >> 7)) >> 8)
+        return code, _scale(as_high_half(top)) * where(is_wide, -1, 1)
 
 
 @dataclass(frozen=True)

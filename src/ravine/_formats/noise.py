@@ -20,6 +20,10 @@ class Noise(NamedTuple):
     element: Expr
     block: Expr
 
+    def unrelated(self) -> "Noise":
+        """For one of two values whose product is to stay unbiased. It fills all 32 bits."""
+        return Noise((self.element >> 16) * _GOLDEN, self.block << 16)
+
 
 def shape_key(shape: Sequence[int]) -> int:
     return zlib.crc32(str(tuple(shape)).encode()) >> 1
@@ -35,7 +39,7 @@ _KEY = _scramble(host("parameter_key", kind="int") + host("clock", kind="int") *
 
 
 def noise(bits: Expr, block: int) -> Noise:
-    """`bits` are the gradient's. An element's weight and states share their noise, which biases none."""
+    """`bits` are the gradient's. One noise serves for an element's weight and all its states."""
     if not block:  # The key is well mixed and new on every step, so one more round is enough.
         counter = (position() * _GOLDEN + _KEY) ^ bits
         return Noise((counter ^ (counter >> 15)) * 0x846CA68B, _KEY)

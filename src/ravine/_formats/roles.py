@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 from ravine._expressions.expr import Expr, Stored
-from ravine._expressions.functions import sqrt
+from ravine._expressions.functions import from_bits, to_bits
 from ravine._formats.codes import Linear, LinearOrPowers, Logarithmic, Powers
 from ravine._formats.floats import Compensated, Float, is_16_bit
 from ravine._formats.noise import Noise
@@ -14,7 +14,6 @@ from ravine._formats.noise import Noise
 STATE_FORMATS = ("auto", "fp32", "bf16", "8bit", "4bit")
 WEIGHT_ROUNDINGS = ("stochastic", "nearest", "compensated")
 BLOCKS = (32, 16)
-_LEAST_ROOT = 2.0**-63
 # Smaller matrices keep float state. The second holds for shards and in distributed checkpoints.
 SMALLEST_CODED_TENSOR, SMALLEST_CODED_BY_ROWS = 2048, 4096
 
@@ -48,7 +47,7 @@ class Use(enum.Enum):
     PLAIN = enum.auto()
     OVER_ROOT = enum.auto()  # It is divided by the root of the rule's quantized second moment.
     DIVIDED = enum.auto()  # in any other way, so a small value must not be rounded up to a large one
-    # A second moment's errors build up: it goes into another, or divides a momentum that is not relative.
+    # A second moment's errors build up: it goes into another, or divides an average that keeps 8 bits.
     COMPOUNDED = enum.auto()
     IN_MATRIX = enum.auto()  # Orthogonalising it lifts the errors' directions with the small true ones.
 
@@ -85,17 +84,17 @@ def is_relative(stored_as: Format) -> bool:
     return isinstance(stored_as, Linear) and stored_as.dtype.startswith("int")
 
 
-def times_root(value: Expr, stored_as: Format, squares: str) -> Expr:
-    """Decodes a relative value, given the second moment's format and name."""
-    if isinstance(stored_as, Powers):
-        return stored_as.times_root(value, squares)
-    return value * (sqrt(stored_as.decode(squares)) + _LEAST_ROOT)
+def root_of(squares: Expr) -> Expr:
+    """Halving the bits gives the root within 6%, and never 0. It is linear between any two neighbouring codes,
+    so a value that is divided by it comes back unbiased, however the second moment is rounded."""
+    return from_bits((to_bits(squares) >> 1) + (127 << 22))
 
 
-def over_root(value: Expr, stored_as: Format, squares: Expr) -> Expr:
-    if isinstance(stored_as, Powers):
-        return stored_as.over_root(value, squares)
-    return value / (sqrt(squares) + _LEAST_ROOT)
+def stored_root(stored_as: Format, name: str) -> Expr:
+    """`root_of` a stored second moment."""
+    if isinstance(stored_as, Powers):  # without the product with a factor of 1
+        return root_of(from_bits(stored_as.power(name)[0]))
+    return root_of(stored_as.decode(name))
 
 
 def block_size(shape: Sequence[int], within_last_dimension: bool = False) -> int:

@@ -32,7 +32,10 @@ def _quick_roots(code: Code, step: Instruction, _: int) -> int:
             is_tiny = code.add("lt", "bool", (code.add("abs", "float", (eps,)), floor))
             quick = code.add("quick_root", "float", code.steps[root].args)
             return code.add("add", "float", (quick, code.add("where", "float", (is_tiny, floor, eps))))
-        case "div", _, _, ("add", divisor, ("quick_root", *_), _):
+        case "div", _, _, (
+            ("add", divisor, ("quick_root", *_), _)
+            | ("from_bits", divisor, ("add", _, ("shr", _, _, 1), 0x1FC00000))  # a relative code's root
+        ):
             return code.add("mul", "float", (step.args[0], code.add("reciprocal", "float", (divisor,))))
     return number
 
@@ -50,9 +53,9 @@ def _fewer_bit_operations(code: Code, step: Instruction, _: int) -> int:
                 doubled = code.add("add", "int", (code.with_constant("shl", x, 1), term))
                 return code.add("below", "bool", (doubled, limit))
         # Zero wraps to the lowest integer, so the mask can wait until the block has one value.
-        case "block_max", _, ("and", _, ("sub", _, 0, ("and", x, _, 0xFF0000)), 0xFF0000):
+        case "block_max", _, ("and", _, ("sub", _, 0, ("and", x, _, 0x7F800000)), 0x7F800000):
             flipped = code.add("sub", "int", (code.add("const", "int", (), -(2**31)), x))
-            return code.with_constant("and", code.add("block_max", "int", (flipped,)), 0xFF0000)
+            return code.with_constant("and", code.add("block_max", "int", (flipped,)), 0x7F800000)
     return number
 
 
