@@ -23,8 +23,9 @@ from ravine._backends.tiles import SHORTEST_ROW, Tile
 from ravine._expressions.kernel import Kernel
 
 _POSITIONS_PER_THREAD = 1 << 15
-# Threads that took small tiles one by one would spend their time on the counter that they share.
-_POSITIONS_AT_ONCE = 1 << 13
+# A thread takes tiles for about this many positions at once. Its prefetches run on from one into the next,
+# and threads would otherwise spend their time on the counter that they share. Shorter turns balance better.
+_FEWEST_AT_ONCE, _MOST_AT_ONCE, _TURNS = 1 << 13, 1 << 20, 16
 
 
 class LlvmBackend(TableBackend):
@@ -86,9 +87,10 @@ class LlvmBackend(TableBackend):
             if tables.listed:
                 stop = bisect.bisect_left(first_rows, count := tables.listed[1])
                 positions = count * row_length
-            at_once = max(1, _POSITIONS_AT_ONCE * (stop - start) // positions)
+            useful = max(1, min(stop - start, positions // _POSITIONS_PER_THREAD, torch.get_num_threads()))
+            turn = min(max(positions // (useful * _TURNS), _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+            at_once = max(1, turn * (stop - start) // positions)
             job[words] = [start, stop, at_once, flushes_denormals(), *(tables.listed or (0, 0))]
-            useful_threads = max(1, min(stop - start, positions // _POSITIONS_PER_THREAD))
-            threads.run(function, ctypes.addressof(job), min(useful_threads, torch.get_num_threads()))
+            threads.run(function, ctypes.addressof(job), useful)
 
         return run

@@ -13,7 +13,7 @@ from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Instruction, Ke
 
 # Blocks in a group. More hide more of the wait between phases, but are wasted on a row that ends sooner.
 _GROUP, _GROUP_IN_ROWS, _GROUP_IN_SHORT_ROWS = 32, 16, 2
-_MOST_BLOCKS_IN_SHORT_ROWS = 4
+_MOST_BLOCKS_IN_SHORT_ROWS, _SCALES_AHEAD = 4, 96
 _BYTES = {"float": 4, "i32": 4, "i16": 2, "i1": 1}
 _FIRST, _GROUP_START = Value("%first", "i32"), Value("%group", "i64")
 
@@ -216,6 +216,8 @@ class _Printer:
             build.lines.append(f"{op}.{side}:")
             for index, buffer in self._scales[op].items():
                 stored = build.offset(Value(f"%a{index}", "ptr"), _GROUP_START, 2)
+                if op == "load":
+                    build.prefetch(build.offset(stored, _SCALES_AHEAD, 2))
                 target, source = (stored, buffer) if op == "store" else (buffer, stored)
                 build.lines.append(
                     f"call void @llvm.memcpy.p0.p0.i64({target}, {source}, i64 {size}, i1 false)"

@@ -17,10 +17,6 @@ _READ, _WORK, _WRITE = range(3)
 _PHASES = {"load": _READ, "store": _WRITE, "sum": _WRITE}
 
 
-def has_rows(kernel: Kernel) -> bool:
-    return any(operand.access in (Access.ROW, Access.COLUMN) for operand in kernel.operands)
-
-
 def indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
@@ -282,7 +278,7 @@ class Path(NamedTuple):
             yield f"p{index} = {pointer(self.kernel, index, f'a{index}')}"
         yield from self._zeros(Access.TENSOR)
         yield from (
-            self._along_rows() if self.rows == 1 and not has_rows(self.kernel) else self._down_columns()
+            self._along_rows() if self.rows == 1 and not self.kernel.has_rows else self._down_columns()
         )
         for index in self._summed(Access.TENSOR):
             yield f"tl.store(p{index} + number, {_added(f'sum{index}', 0, 0, 0)})"

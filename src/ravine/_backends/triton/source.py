@@ -18,7 +18,6 @@ from ravine._backends.triton.path import (
     UNIFORM,
     VECTOR,
     Path,
-    has_rows,
     indented,
     loop_levels,
     pointer,
@@ -47,12 +46,12 @@ class Tuning(NamedTuple):
 
 def run_length(kernel: Kernel, tuning: Tuning) -> int:
     """With rows, a thread also holds values and sums for each of its columns, so it takes no more."""
-    return VECTOR if has_rows(kernel) else max(VECTOR, min(kernel.block, tuning.run))
+    return VECTOR if kernel.has_rows else max(VECTOR, min(kernel.block, tuning.run))
 
 
 def patch_widths(kernel: Kernel, tiles: Integers, patch: int) -> tuple[int, ...]:
     """For each tile the narrowest that holds its rows, and for a tile of one row the widest."""
-    widths = (max(SHORTEST_ROW, kernel.block), 64, STRIP, patch)[: 3 if has_rows(kernel) else 4]
+    widths = (max(SHORTEST_ROW, kernel.block), 64, STRIP, patch)[: 3 if kernel.has_rows else 4]
     choices = np.where(tiles[:, Tile.ROWS] > 1, np.searchsorted(widths[:-1], tiles[:, Tile.COLUMNS]), -1)
     return tuple(sorted({widths[choice] for choice in np.unique(choices)}))
 
@@ -90,7 +89,7 @@ def _paths(
     kernel: Kernel, widths: tuple[int, ...], patch: int, run: int, has_transposed: bool
 ) -> Iterator[str]:
     if not vectors(kernel):  # such as a stage with one value a tensor, or with a thread for each filter
-        columns = widths[-1] if has_rows(kernel) else patch // VECTOR
+        columns = widths[-1] if kernel.has_rows else patch // VECTOR
         yield from Path(kernel, max(patch // VECTOR // columns, 1), columns, 0, has_transposed).lines()
         return
     if kernel.gradient is not None:

@@ -11,7 +11,7 @@ from ravine._backends.devices import denormals, upload
 from ravine._backends.eager.backend import EagerBackend
 from ravine._backends.interface import Active, Backend, BackendUnavailableError, Tensors
 from ravine._backends.triton.agreement import nearer, suspects
-from ravine._backends.triton.path import VECTOR, has_rows
+from ravine._backends.triton.path import VECTOR
 from ravine._backends.triton.variant import Variant
 from ravine._expressions.kernel import Access, Grid, Kernel
 
@@ -37,7 +37,7 @@ def _grids(variant: Variant) -> list[Grid]:
                 (1, 1, patch // 2 + 3 * kernel.block + 6 * (kernel.block > 1)),
             ]
         else:
-            rows, matrices = whole // width, 1 + has_rows(kernel)
+            rows, matrices = whole // width, 1 + kernel.has_rows
             short = width - kernel.block * (width > 2 * kernel.block)  # too long for a narrower path
             shapes = [(matrices, rows + 1, width), (1, rows // 2 + 1, short)]
         grids += [Grid(*shape, first=12345, row_stride=shape[2] + unit) for shape in (shapes[0], *shapes)]

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from ravine._backends.tables import Field, Tables
 from ravine._backends.tiles import cut
-from ravine._backends.triton.path import VECTOR, has_rows
+from ravine._backends.triton.path import VECTOR
 from ravine._backends.triton.source import STRIP, Tuning, patch_widths, run_length, source
 from ravine._expressions.kernel import Grid, Kernel
 
 
 def widest_tile(kernel: Kernel, tuning: Tuning) -> int:
-    return STRIP if has_rows(kernel) else tuning.patches * tuning.patch
+    return STRIP if kernel.has_rows else tuning.patches * tuning.patch
 
 
 class Variant(NamedTuple):
