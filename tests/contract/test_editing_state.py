@@ -251,6 +251,7 @@ def test_rounding_does_not_depend_on_the_order_of_the_parameters(state_format):
         lambda state: state["exp_avg_sq"].zero_(),
         lambda state: state.update(exp_avg_sq=16 * state["exp_avg_sq"]),
         lambda state: state.pop("exp_avg_sq"),
+        lambda state: [state.pop(f"exp_avg_sq{end}") for end in ("", "_codes", "_scales")],
     ],
 )
 def test_editing_a_4_bit_second_moment_leaves_the_momentum_that_is_stored_relative_to_it(edit):

@@ -14,7 +14,7 @@ from ravine._engine.conversion import Encoded, Quantized, format_of
 from ravine._engine.counts import Clock
 from ravine._engine.dequantized import Dequantized
 from ravine._engine.layout import Layout
-from ravine._engine.trace import second_moment
+from ravine._engine.uses import second_moment
 from ravine._expressions.expr import Stored
 from ravine._formats.roles import Format, Role, is_relative
 
@@ -75,12 +75,18 @@ def stored(state: Mapping[str, Any]) -> dict[str, Any]:
     Its codes are other objects on the same memory, so that their name does not seem to have been deleted.
     """
     result, names = dict(state), _quantized(state)
-    replaced = {name: sharding.local(state[f"{name}_codes"]) for name in names if _is_replaced(state, name)}
+    current = {
+        name: sharding.local(state[f"{name}_codes"]) for name in names if not _is_replaced(state, name)
+    }
     for name in names:
         entry = sharding.local(result.pop(name, None))
-        squares = entry.source.value.squares if isinstance(entry, Dequantized) else None
+        squares = (
+            isinstance(entry, Dequantized) and entry.codes is current.get(name) and entry.source.value.squares
+        )
         # Codes that are relative to a second moment mean nothing without it.
-        if name in replaced or (squares and any(squares.parts[0] is each for each in replaced.values())):
+        if name not in current or (
+            squares and not any(squares.parts[0] is each for each in current.values())
+        ):
             del result[f"{name}_codes"], result[f"{name}_scales"]
             if entry is not None:
                 result[name] = state[name].clone() if isinstance(entry, Dequantized) else state[name]

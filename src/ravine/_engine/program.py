@@ -13,8 +13,9 @@ from dataclasses import dataclass
 
 from ravine._engine.host import HostProgram
 from ravine._engine.linear import Output, linearise
-from ravine._engine.trace import WEIGHT, State, Transform, Variant, trace
+from ravine._engine.trace import WEIGHT, Transform, Variant, trace
 from ravine._engine.unrolling import Unrolling
+from ravine._engine.uses import State
 from ravine._expressions.expr import Expr, Space, Stored
 from ravine._expressions.kernel import Kernel
 from ravine._formats.roles import precision

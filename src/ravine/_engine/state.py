@@ -15,7 +15,7 @@ from ravine._engine.counts import Clock, checked
 from ravine._engine.layout import Layout, dtype_name, torch_dtype
 from ravine._engine.memory import zeros
 from ravine._engine.plain import as_real, holds_its_values, is_plain
-from ravine._engine.trace import second_moment
+from ravine._engine.uses import second_moment
 from ravine._expressions.expr import Space, Stored
 from ravine._fingerprints.portable import is_freed
 from ravine._formats import roles

@@ -1,11 +1,12 @@
 """What a rule sees: one parameter's step as expressions, with storage formats out of sight."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ravine._engine.uses import State, Uses, second_moment
 from ravine._expressions.expr import Expr, Space, Stored, host, load, position, where
 from ravine._expressions.functions import as_high_half, at_least, from_bits, high_half, sqrt, to_bits, total
 from ravine._formats import roles
@@ -18,7 +19,6 @@ WEIGHT, GRAD = "weight", "grad"
 # A square that overflows stops one weight in fp32 Adam, but would spoil all that share its scale or mean.
 # There, a larger gradient counts as zero. This leaves room for a sum of such squares.
 _OVERFLOWING_EXPONENT = 55
-_DIVISIONS = ("div", "atan2", "pow")  # The exponent may be negative.
 
 
 class Transform(NamedTuple):
@@ -87,26 +87,6 @@ class Variant(NamedTuple):
     unrolled: tuple[int, ...] = ()  # the columns, or the rows and columns, of matrices too small to loop over
 
 
-class State(NamedTuple):
-    role: Role | None
-    format: Format
-    is_signed: bool
-
-
-def second_moment(states: Mapping[str, State]) -> str | None:
-    """The state that relative codes refer to."""
-    return next((name for name, each in states.items() if each.role in (Role.SQUARES, Role.PEAK)), None)
-
-
-def _nodes(root: Expr, is_elementwise: bool = False) -> Iterator[Expr]:
-    seen, pending = set[Expr](), [root]
-    while pending:
-        if (node := pending.pop()) not in seen and (node.space is Space.ELEMENTS or not is_elementwise):
-            seen.add(node)
-            yield node
-            pending += node.args
-
-
 def _with_loads_replaced(node: Expr, values: Mapping[Stored, Expr]) -> Expr:
     if node.op == "load":
         return values[node.value]
@@ -130,7 +110,8 @@ class Trace:
 
     def __init__(self, variant: Variant, draft: "Trace | None" = None) -> None:
         """How state is stored depends on what the rule does with it, which a draft has found out."""
-        self._variant, self._draft = variant, draft
+        self._variant = variant
+        self._uses = draft and Uses(draft.states, draft.values, draft.values.get(WEIGHT, draft.weight))
         self._options = options = Options(variant.traits)
         self._weight_format = roles.weight_format(variant.weight_dtype, options.weight_rounding)
         self.states: dict[str, State] = {}
@@ -174,46 +155,13 @@ class Trace:
             return stored_as.decode(name) * roles.stored_root(*self._second_moment())
         return stored_as.decode(name)
 
-    def _second_moment(
-        self,
-    ) -> tuple[Format, str]:
-        assert self._draft
-        name = second_moment(self._draft.states) or ""
+    def _second_moment(self) -> tuple[Format, str]:
+        name = (self._uses and second_moment(self._uses.states)) or ""
         return self._format(name, Role.SQUARES), name
 
     def _format(self, name: str, role: Role) -> Format:
-        variant, use = self._variant, self._draft.use_of(name) if self._draft else Use.PLAIN
+        variant, use = self._variant, self._uses.of(name) if self._uses else Use.PLAIN
         return roles.state_format(role, self._options.state_format, variant.weight_dtype, variant.block, use)
-
-    def _read_by(self, value: Expr, is_elementwise: bool = False) -> set[str]:
-        arrays = {node.value for node in _nodes(value, is_elementwise) if node.op == "load"}
-        return {name for name, state in self.states.items() if state.format.arrays(name)[0] in arrays}
-
-    def _collects(self, name: str, squares: str) -> bool:
-        """Whether a second moment's rounding errors would build up in this state, or in its updates."""
-        role = self.states[name].role
-        if role in roles.NEVER_NEGATIVE:
-            return name != squares and squares in self._read_by(self.values.get(name, self.weight), True)
-        harmful = {Role.AVERAGE: (Use.DIVIDED,), Role.SLOW_AVERAGE: (Use.DIVIDED, Use.OVER_ROOT)}
-        return role in harmful and self.use_of(name) in harmful[role]
-
-    def use_of(self, name: str) -> Use:
-        weight = self.values.get(WEIGHT, self.weight)
-        if not self.states[name].is_signed:
-            return Use.COMPOUNDED if any(self._collects(other, name) for other in self.states) else Use.PLAIN
-        if any(node.op == "call" and name in self._read_by(node, True) for node in _nodes(weight)):
-            return Use.IN_MATRIX
-        under = (node.args[node.op != "pow"] for node in _nodes(weight, True) if node.op in _DIVISIONS)
-        divisors = {each for node in under for each in self._read_by(node, True)}
-        # What has gone into a state has already brought it to one scale.
-        divisors -= {name, *self._read_by(self.values.get(name, self.weight))}
-        if not divisors or name not in self._read_by(weight, True):
-            return Use.PLAIN
-        squares = second_moment(self.states) or ""
-        is_quantized = squares in divisors and not isinstance(self.states[squares].format, Float)
-        # The rounding errors of two 4-bit momenta, as in Adan, would add up to too much.
-        momenta = sum(state.role is Role.AVERAGE for state in self.states.values())
-        return Use.OVER_ROOT if is_quantized and momenta < 2 else Use.DIVIDED
 
     def statistic(self, name: str, space: Space, is_signed: bool = True) -> Expr:
         """State that is smaller than the weight, and so always at full precision. It starts at zero."""

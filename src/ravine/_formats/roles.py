@@ -85,7 +85,7 @@ def is_relative(stored_as: Format) -> bool:
 
 
 def root_of(squares: Expr) -> Expr:
-    """Halving the bits gives the root within 6%, and never 0. It is linear between any two neighbouring codes,
+    """Halving the bits gives the root within 6%, and never 0. It is linear between neighbouring codes,
     so a value that is divided by it comes back unbiased, however the second moment is rounded."""
     return from_bits((to_bits(squares) >> 1) + (127 << 22))
 
