@@ -122,7 +122,7 @@ class Trace:
         self.told_from_matrices: set[int] = set()  # the values of `ndim` for which the rule may differ
 
         self.count = host("step")  # this parameter's steps, this one included
-        self.weight = self._weight_format.decode(WEIGHT)
+        self.weight: Expr = self._weight_format.decode(WEIGHT)
         stored = Stored(GRAD, variant.grad_dtype)
         has_16_bits = bool(variant.block) and stored.dtype == "bfloat16" and options.max_grad_norm is None
         bits = as_high_half(load(stored, "short")) if has_16_bits else to_bits(load(stored))
