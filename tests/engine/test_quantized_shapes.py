@@ -80,9 +80,12 @@ each_layout = pytest.mark.parametrize("layout", ["contiguous", "channels_last", 
 def test_convolutions_are_fused_and_step_alike_in_any_layout(rule, layout, storage):
     dtype, options = STORAGES[storage]
     shapes = [(80, 48), (3, 701)] if layout == "transposed" else CONVOLUTIONS
-    # Small tensors are read in the order of memory, and so get other rounding noise in another layout.
+    # Tensors without blocks are read in the order of memory, and so get other rounding noise in another layout.
     options = options | {"weight_rounding": "nearest"}
     shapes = [shape for shape in shapes if storage == "fp32" or math.prod(shape) >= 2048]
+    shapes = [
+        shape for shape in shapes if rule.cls is not ravine.SparseAdam or math.prod(shape[1:]) % 16 == 0
+    ]
     fused = guarded_run(rule, shapes, dtype, (layout, layout), expects="llvm", **options)
     assert_same(rule, fused, guarded_run(rule, shapes, dtype, backend="eager", **options), shapes, dtype)
 

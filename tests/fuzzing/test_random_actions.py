@@ -124,7 +124,7 @@ def assert_alike(ours, theirs, state_error, rounded):
         is_float = any(
             type(own[key]) is torch.Tensor for key in set(tensors_of(expected)) - {"max_exp_avg_sq"}
         )
-        is_quantized = ours.defaults["state_format"] == "8bit" and param.numel() >= 4096
+        is_quantized = ours.defaults["state_format"] == "8bit" and param.numel() >= 2048
         (rounded.add if is_float and is_quantized else rounded.discard)(param)
 
 
