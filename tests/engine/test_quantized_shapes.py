@@ -80,7 +80,7 @@ each_layout = pytest.mark.parametrize("layout", ["contiguous", "channels_last", 
 def test_convolutions_are_fused_and_step_alike_in_any_layout(rule, layout, storage):
     dtype, options = STORAGES[storage]
     shapes = [(80, 48), (3, 701)] if layout == "transposed" else CONVOLUTIONS
-    # Tensors without blocks are read in the order of memory, and so get other rounding noise in another layout.
+    # Tensors without blocks are read in the order of memory, where they get other rounding noise.
     options = options | {"weight_rounding": "nearest"}
     shapes = [shape for shape in shapes if storage == "fp32" or math.prod(shape) >= 2048]
     shapes = [

@@ -57,7 +57,10 @@ def move_memory(optimizer, group, param, choose):
 def resize(optimizer, group, param, choose):
     rows = torch.tensor(choose.choices(range(len(param)), k=choose.choice([3, 50, 120])))
     state, new = optimizer.state.pop(param, {}), nn.Parameter(param.detach()[rows])
-    optimizer.state[new] = state | {key: state[key][rows] for key in tensors_of(state)}
+    keys = tensors_of(state)
+    if any(len(state[key]) != len(param) for key in keys):  # Blocks that cross rows can only go by name.
+        keys = [key for key in keys if not key.endswith(("_codes", "_scales"))]
+    optimizer.state[new] = state | {key: state[key][rows] for key in keys}
     group["params"][[each is param for each in group["params"]].index(True)] = new
 
 
