@@ -122,8 +122,9 @@ def held(state: Mapping[str, Any], name: str, layout: Layout) -> Encoded | None:
     if not (saved := _saved_format(state, name, layout := layout.of(name))):
         return None
     parts = tuple(_own_part(state.get(array.name), array, layout) for array in saved.arrays(name))
-    squares = _squares(state, layout) if roles.is_relative(saved) else None
-    return Encoded(saved, parts, squares) if squares or not roles.is_relative(saved) else None
+    if not roles.is_relative(saved):
+        return Encoded(saved, parts)
+    return Encoded(saved, parts, squares) if (squares := _squares(state, layout)) else None
 
 
 def _squares(state: Mapping[str, Any], layout: Layout) -> Encoded | None:
