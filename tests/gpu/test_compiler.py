@@ -9,13 +9,13 @@ import torch
 from marks import each_pairing
 from table import RULES, STORAGES, params_of, weights
 
+from ravine._expressions.expr import BITS
 from ravine._expressions.kernel import Grid
 
 triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from ravine._backends.triton import build, cost, source  # noqa: E402
-from ravine._backends.triton.operations import BITS  # noqa: E402
 from ravine._backends.triton.variant import Variant  # noqa: E402
 
 TUNING = source.Tuning()

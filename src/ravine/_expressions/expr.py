@@ -43,6 +43,10 @@ class Stored(NamedTuple):
     planes: int = 1  # neighbouring entries that belong to one position, as a 3 x 3 filter's nine do
 
 
+# Of an entry, for the dtypes that compiled kernels take.
+BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "uint8": 8, "int4": 4, "uint4": 4}
+
+
 def is_4_bit(dtype: str) -> bool:
     return dtype.endswith("int4")
 

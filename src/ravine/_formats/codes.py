@@ -9,7 +9,7 @@ Once the noise is added, only a float's upper 16 bits matter, so most of the wor
 
 from dataclasses import dataclass
 
-from ravine._expressions.expr import Expr, Stored, lift, load, where
+from ravine._expressions.expr import BITS, Expr, Stored, lift, load, where
 from ravine._expressions.functions import (
     as_high_half,
     at_least,
@@ -130,7 +130,7 @@ class Linear:
 
     @property
     def _top(self) -> int:
-        return (1 << int(self.dtype[-1]) - 1) - 1
+        return (1 << BITS[self.dtype] - 1) - 1
 
     @property
     def _zero(self) -> int:

@@ -15,11 +15,11 @@ from ravine._backends.interface import BackendUnavailableError, Integers
 from ravine._backends.llvm import threads
 from ravine._backends.llvm.driver import Job, module_text
 from ravine._backends.llvm.jit import Compiler
-from ravine._backends.llvm.memory import BITS
 from ravine._backends.llvm.transposing import Mover, mover_text, shuffled_taps
 from ravine._backends.rewriting import contracted
 from ravine._backends.tables import Field, Run, TableBackend, Tables
 from ravine._backends.tiles import SHORTEST_ROW, Tile
+from ravine._expressions.expr import BITS
 from ravine._expressions.kernel import Kernel
 
 _POSITIONS_PER_THREAD = 1 << 15

@@ -2,11 +2,12 @@
 
 import enum
 
-from ravine._backends.llvm.memory import BITS, is_vector
+from ravine._backends.llvm.memory import is_vector
 from ravine._backends.llvm.span import span_text
 from ravine._backends.llvm.transposing import BUFFERED, Mover
 from ravine._backends.tables import Field
 from ravine._backends.tiles import Tile
+from ravine._expressions.expr import BITS
 from ravine._expressions.kernel import Access, Kernel
 
 _ROWS_AHEAD, _COLUMNS_AHEAD = 8, 64

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from ravine._backends.llvm.builder import Builder, Value, constant
 from ravine._backends.llvm.shuffles import deinterleaved, interleaved
-from ravine._expressions.expr import Kind, is_4_bit
+from ravine._expressions.expr import BITS, Kind, is_4_bit
 from ravine._expressions.kernel import Access, Kernel, Operand
 
-BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "uint8": 8, "int4": 4, "uint4": 4}
 _NATIVE_FLOATS = {"float32": "float", "float16": "half"}
 _PREFETCH_BYTES = 2048
 

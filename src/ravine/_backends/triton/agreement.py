@@ -7,6 +7,7 @@ tips a rounding to the next code, or gives a block another scale and with it oth
 import torch
 from torch import Tensor
 
+from ravine._expressions.expr import is_4_bit
 from ravine._expressions.kernel import Operand
 
 _TOLERANCE = 1e-5  # of a value plus the median, since terms may cancel
@@ -19,7 +20,7 @@ _NEIGHBOURS = 0.2
 
 def _numbers(buffer: Tensor, dtype: str) -> Tensor:
     """A row for each entry. Shifting an int8 keeps its sign."""
-    parts = [buffer << 4 >> 4, buffer >> 4] if dtype.endswith("int4") else [buffer]
+    parts = [buffer << 4 >> 4, buffer >> 4] if is_4_bit(dtype) else [buffer]
     return torch.stack(parts, 1).double()
 
 

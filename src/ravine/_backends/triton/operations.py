@@ -1,7 +1,5 @@
 """Prints a kernel's element-wise instructions as Triton expressions."""
 
-import string
-
 import numpy as np
 
 from ravine._expressions.kernel import Instruction
@@ -16,7 +14,6 @@ POINTEES = {
     "int4": "tl.int8",
     "uint4": "tl.uint8",
 }
-BITS = {dtype: int(dtype.lstrip(string.ascii_letters)) for dtype in POINTEES}
 AS_FLOAT, AS_INT, _AS_UNSIGNED = (f".to(tl.{name}, bitcast=True)" for name in ("float32", "int32", "uint32"))
 _OPERATIONS = {
     "add": "{0} + {1}",

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ravine._backends.triton import words
-from ravine._backends.triton.operations import BITS, POINTEES, expression, narrowed, widened
-from ravine._expressions.expr import is_4_bit
+from ravine._backends.triton.operations import POINTEES, expression, narrowed, widened
+from ravine._expressions.expr import BITS, is_4_bit
 from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel
 
 VECTOR = 8  # neighbours that a thread takes: 128 bits of bf16
