@@ -18,7 +18,7 @@ class Rule(NamedTuple):
     @property
     def uses_torch_code(self):
         """On whole matrices, where a last bit of the input grows."""
-        return self.cls._route is not None
+        return self.cls._rule.route is not None
 
     def build(self, params, **overrides):
         return self.cls(params, **{**self.options, **overrides})

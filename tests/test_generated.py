@@ -30,7 +30,7 @@ from torch.optim.optimizer import ParamsT
 
 def argument(parameter, rule):
     if parameter.name == "params":
-        return "params: ParamsT | nn.Module" if rule._route else "params: ParamsT"
+        return "params: ParamsT | nn.Module" if rule._rule.route else "params: ParamsT"
     return f"{parameter.name}: {inspect.formatannotation(parameter.annotation)} = ..."
 
 

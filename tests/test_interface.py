@@ -20,7 +20,7 @@ from ravine._advice.doctor.finding import Finding, Kind
 from ravine._advice.doctor.report import Report
 from ravine._advice.translation.translator import Translation
 from ravine._cli.app import app
-from ravine._config.tools import TOOLS
+from ravine._config.dialects import TOOLS
 from ravine._demo.comparison import Comparison
 from ravine._demo.results import Reached, Result
 from ravine.rules import Optimizer as RuleOptimizer

@@ -4,19 +4,19 @@ In the equations of the docstrings, p is a parameter, g its gradient and t the n
 """
 
 from ravine import _rules, rules, testing
-from ravine._advice.doctor import Doctor
 from ravine._advice.translation.translator import translate
+from ravine._compat.ai_toolkit.adapter import get_optimizer
+from ravine._compat.building import from_config
+from ravine._compat.classes import attribute as __getattr__  # noqa: F401
+from ravine._compat.doctor import Doctor
+from ravine._compat.startup.sitecustomize import patch_trainers
+from ravine._compat.transformers.adapter import for_trainer
+from ravine._config.dialects import names
 from ravine._config.factory import create
-from ravine._config.tools import names
 from ravine._demo.comparison import compare
 from ravine._demo.task import Task
 from ravine._fusion.by_path import Fused
 from ravine._fusion.fused import fuse
-from ravine._integrations.ai_toolkit import get_optimizer
-from ravine._integrations.building import from_config
-from ravine._integrations.classes import attribute as __getattr__  # noqa: F401
-from ravine._integrations.startup.sitecustomize import patch_trainers
-from ravine._integrations.transformers import for_trainer
 from ravine._rules import *  # noqa: F403
 
 __all__ = [

@@ -1,7 +1,8 @@
 """Every private name of torch's that ravine uses. When a new version of torch moves one, look here."""
 
-from collections.abc import Sequence
-from functools import partial
+import importlib
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from operator import attrgetter
 from typing import Any
 from weakref import proxy
@@ -32,6 +33,7 @@ flatten: Any = torch._utils._flatten_dense_tensors
 unflatten: Any = torch._utils._unflatten_dense_tensors
 negated_view, lazy_clone = torch._neg_view, torch._lazy_clone
 wrapper_tensor: Any = Tensor._make_wrapper_subclass
+set_data: Any = vars(torch._C.TensorBase)["data"].__set__
 schema_of = attrgetter("_schema")
 sparse_indices, sparse_values = Tensor._indices, Tensor._values
 has_storage = torch._C._has_storage
@@ -51,6 +53,11 @@ def has_plain_class(tensor: Tensor) -> bool:
     return cls is Tensor or is_plain
 
 
+def is_flattened(param: Tensor) -> bool:
+    """FSDP1 shows each rank a flat slice of such a parameter."""
+    return hasattr(param, "_fsdp_flattened")
+
+
 def is_traced() -> bool:
     """Whether torch's operations are now only pretended or recorded, which a kernel would not notice."""
     return bool(torch._C._len_torch_dispatch_stack()) and any(
@@ -62,7 +69,7 @@ def is_recorded() -> bool:
     return torch._C._get_dispatch_mode(_MODES.PROXY) is not None
 
 
-def is_step_observed(optimizer: Optimizer) -> bool:
+def _is_step_observed(optimizer: Optimizer) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
@@ -71,6 +78,22 @@ def is_step_observed(optimizer: Optimizer) -> bool:
         or torch.compiler.is_compiling()
         or torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
     )
+
+
+def hooked_when_observed(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Skips torch's wrapper around `step` while nothing observes the step: it doubles a small one."""
+    hooked = Optimizer.profile_hook_step(step)
+
+    @wraps(step)
+    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return (hooked if _is_step_observed(self) else step)(self, *args, **kwargs)
+
+    return wrapper
+
+
+def shares_its_storage(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()  # This object counts too.
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
 def version_of(tensor: Tensor) -> int:
@@ -94,6 +117,11 @@ def dtensor(part: Tensor, mesh: Any, placements: tuple[Any, ...], shape: Sequenc
     return DTensor(part, DTensorSpec(mesh, placements, meta), requires_grad=False)
 
 
+def nested_dicts() -> Any:
+    """How distributed checkpoint gives each entry of a state dict one key."""
+    return importlib.import_module("torch.distributed.checkpoint._nested_dict")
+
+
 def averaged_parameters(ddp: Any) -> list[Tensor]:
     return list(getattr(ddp, "_module_parameters", ()))
 
@@ -102,6 +130,12 @@ def averages_every_step(ddp: Any) -> bool:
     """Not after `no_sync`, within `join`, or with a hook for local SGD."""
     is_local = any("local" in getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks)
     return bool(ddp.require_forward_param_sync and not ddp._join_config.enable and not is_local)
+
+
+def zero_partition(zero: Any) -> tuple[dict[Any, Any], Callable[[Tensor], int]]:
+    """Of a ZeroRedundancyOptimizer: its process group with its device, and each parameter's number."""
+    groups, owner = {zero.process_group: zero._default_device} if zero.world_size > 1 else {}, proxy(zero)
+    return groups, lambda param: owner._param_to_index[param]
 
 
 def is_hook_table(attribute: str) -> bool:

@@ -73,7 +73,7 @@ class _Cases:
             self._follows(_train(build(self._weights()), range(12)) for build in (self._ours, self._theirs))
 
     def continues_the_references_checkpoint(self) -> None:
-        if self._theirs and self._ours(self._weights())._reference:
+        if self._theirs and self._ours(self._weights())._rule.reference:
             _train(theirs := self._theirs(self._weights()), _BEFORE)
             self._follows([_train(self._resumed(self._ours, theirs), _AFTER), _train(theirs, _AFTER)])
 

@@ -47,7 +47,7 @@ def test_state_arrives_in_this_optimizers_format(case, state_format, error):
     if state_format == "bf16":
         assert narrow.state[matrix]["exp_avg"].dtype == torch.bfloat16
     else:
-        assert "exp_avg_codes" in narrow.state[matrix]
+        assert narrow.state[matrix]["exp_avg"].codes.itemsize == 1
     for name, expected in exact._decoded_state(params_of(exact)[0]).items():
         expected, actual = (
             torch.as_tensor(x).double() for x in (expected, narrow._decoded_state(matrix)[name])
@@ -165,7 +165,8 @@ def test_prodigy_from_before_slice_p():
     for own in saved["state"].values():
         own["s"] = own["s"].view_as(own["exp_avg"])
     ours = case.build_ours(theirs, slice_p=7)
-    ours.load_state_dict(saved)
+    with pytest.warns(UserWarning, match="slice_p=1 in place of 7"):
+        ours.load_state_dict(saved)
     assert_follows(*go_on(ours, theirs), 1e-4)
 
 
@@ -200,7 +201,7 @@ def test_apex(use_nvlamb):
     ours = case.build_ours(theirs, **({"variant": "nvidia", "always_adapt": True} if use_nvlamb else {}))
     with warnings.catch_warnings(record=True, action="always") as caught:
         ours.load_state_dict(saved)
-    assert len(caught) == (not use_nvlamb)
+    assert sum("use_nvlamb" in str(warning.message) for warning in caught) == (not use_nvlamb)
     assert_follows(*go_on(ours, theirs), 1e-4)
 
 

@@ -143,7 +143,7 @@ def test_the_convention_of_decay(saved, built, expected, is_doubtful):
     ours = ravine.Adam(weights(SMALL), **built)
     with warnings.catch_warnings(record=True, action="always") as caught:
         ours.load_state_dict(checkpoint)
-    assert ["Composer" in str(warning.message) for warning in caught] == [True] * is_doubtful
+    assert sum("Composer" in str(warning.message) for warning in caught) == is_doubtful
     group = ours.param_groups[0]
     assert (group["decay_scaling"], group["weight_decay"]) == (expected, saved["weight_decay"])
     assert group["decay_base_lr"] == saved.get("initial_lr", 1e-3)

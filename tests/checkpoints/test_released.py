@@ -8,7 +8,7 @@ import torch
 from documented_codes import assert_holds_the_values_of
 from table import FORMATS, RULES
 
-from ravine._optimizer.checkpoint import FORMAT_VERSION
+from ravine._optimizer.added import FORMAT_VERSION
 
 each_release = pytest.mark.parametrize("folder", released.FOLDERS, ids=lambda folder: folder.name)
 

@@ -13,7 +13,7 @@ from transformers.optimization import Adafactor
 from transformers.training_args import OptimizerNames
 
 import ravine
-from ravine._config.tools import TOOLS
+from ravine._config.dialects import TOOLS
 
 DIALECTS = list(TOOLS)
 FIXED_LR = {"relative_step": False, "scale_parameter": False}

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 import ravine
 from ravine._config.reading import read_config
-from ravine._config.tools.base import RunPlan
+from ravine._config.tool import RunPlan
 
 EXPECTED = {
     "ai_toolkit.yaml": (

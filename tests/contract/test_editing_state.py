@@ -67,10 +67,9 @@ def every_tensor(state):
     state.update({key: torch.zeros_like(value) for key, value in state.items() if key != "step"})
 
 
-def only_stored_tensors(state):
-    state.update(
-        {key: torch.zeros_like(value) for key, value in state.items() if type(value) is torch.Tensor}
-    )
+def in_the_codes(state):
+    for key in MOMENTS:
+        getattr(state[key], "scales", state[key]).zero_()
 
 
 def at_once(state):
@@ -91,7 +90,7 @@ def one_deleted(state):
         through_views,
         assigned,
         every_tensor,
-        only_stored_tensors,
+        in_the_codes,
         at_once,
         one_deleted,
     ],
@@ -147,8 +146,7 @@ def test_state_can_be_given_to_another_parameter_by_name(state_format):
 
 @each_format
 @each_backend
-@pytest.mark.parametrize("by_name", [False, True])
-def test_rows_are_pruned_and_appended(state_format, backend, by_name):
+def test_rows_are_pruned_and_appended(state_format, backend):
     """As in Gaussian splatting. The rows that stay go on as they would have."""
     optimizer, param, _ = after_three_steps(state_format, backend=backend)
     uncut, whole, _ = after_three_steps(state_format)
@@ -156,7 +154,7 @@ def test_rows_are_pruned_and_appended(state_format, backend, by_name):
     def resized(edit):
         group = optimizer.param_groups[0]
         state = optimizer.state.pop(group["params"][0])
-        for key in MOMENTS if by_name else state.keys() - {"step"}:
+        for key in state.keys() - {"step"}:
             state[key] = edit(state[key])
         group["params"][0] = new = nn.Parameter(edit(group["params"][0].detach()))
         optimizer.state[new] = state
@@ -175,11 +173,11 @@ def test_rows_are_pruned_and_appended(state_format, backend, by_name):
         param.grad = whole.grad[: len(param)].clone()
         optimizer.step()
         uncut.step()
-        is_exact = step == 3 and not by_name
+        is_exact = step == 3 and state_format in ("auto", "fp32")
         tolerance = 1e-4 if is_exact else {"4bit": 0.5}.get(state_format, 0.1)
         assert_follows([param[:50]], [whole[:50]], [start], tolerance)
         assert param.isfinite().all()
-    assert ("exp_avg_codes" in optimizer.state[param]) == state_format.endswith("bit")
+    assert hasattr(optimizer.state[param]["exp_avg"], "codes") == state_format.endswith("bit")
 
 
 def cleared(optimizer, fresh):
@@ -251,7 +249,7 @@ def test_rounding_does_not_depend_on_the_order_of_the_parameters(state_format):
         lambda state: state["exp_avg_sq"].zero_(),
         lambda state: state.update(exp_avg_sq=16 * state["exp_avg_sq"]),
         lambda state: state.pop("exp_avg_sq"),
-        lambda state: [state.pop(f"exp_avg_sq{end}") for end in ("", "_codes", "_scales")],
+        lambda state: state.update(exp_avg_sq=state["exp_avg_sq"].detach()),
     ],
 )
 def test_editing_a_4_bit_second_moment_leaves_the_momentum_that_is_stored_relative_to_it(edit):
@@ -305,7 +303,7 @@ def test_a_wrappers_own_state_survives_steps_and_checkpoints(rule, is_first):
     optimizer.state[param] |= own
     assert_equal(train(optimizer, range(0 if is_first else 1, 3)), train(plain, 3))
     resumed.load_state_dict(optimizer.state_dict())
-    state = resumed.state[params_of(resumed)[0]]
+    state = resumed.state[train(resumed, [3])[0]]
     torch.testing.assert_close({key: state[key] for key in own}, own)
     assert state["slow"].data_ptr() != own["slow"].data_ptr()
 

@@ -16,7 +16,7 @@ from table import RULES, STORAGES, assert_equal, flat, params_of, train, weights
 
 import ravine
 from ravine._backends import select
-from ravine._engine.stepping import BucketStep
+from ravine._runtime.stepping import BucketStep
 
 LARGE = [(512, 512), (37,)]  # enough for two threads
 

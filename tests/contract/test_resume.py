@@ -2,11 +2,14 @@
 
 import copy
 import pickle
+import weakref
+from functools import partial
 
 import pytest
 import torch
 from marks import each_rule, each_storage
 from table import RULES, SHAPES, assert_equal, assert_follows, params_of, through_a_file, train, weights
+from torch.optim.lr_scheduler import OneCycleLR, StepLR
 
 import ravine
 
@@ -72,13 +75,108 @@ def test_a_copy_continues_alike_and_shares_nothing(rule, duplicate):
     assert repr(other) == repr(optimizer)
 
 
-def test_loading_shares_no_memory_and_an_empty_state_loads():
-    first, second = ravine.AdamW(weights()), ravine.AdamW(weights())
+def addresses(saved):
+    return [x.data_ptr() for state in saved["state"].values() for key, x in state.items() if key != "step"]
+
+
+@pytest.mark.parametrize("build", [torch.optim.AdamW, ravine.AdamW, ravine.AdamW8bit, ravine.AdamW4bit])
+def test_loading_copies_nothing_once_the_checkpoint_is_dropped(build):
+    train(first := build(weights()), 2)
+    resumed = (ravine.AdamW if build is torch.optim.AdamW else build)(weights())
+    saved = through_a_file(first.state_dict())
+    expected = sorted(addresses(saved))
+    resumed.load_state_dict(state_dict=saved)
+    assert sorted(addresses(resumed.state_dict())) == expected
+    del saved
+    train(resumed, [2])
+    resumed.load_state_dict(kept := resumed.state_dict())  # as accelerate does
+    train(resumed, [3])
+    assert sorted(addresses(resumed.state_dict())) == sorted(addresses(kept)) == expected
+
+
+def test_the_old_state_is_freed_before_converted_state_takes_its_place(monkeypatch):
+    train(first := ravine.AdamW(weights()), 2)
+    train(resumed := ravine.AdamW8bit(weights()), 2)
+    old = weakref.ref(resumed.state[params_of(resumed)[1]]["exp_avg"].codes)
+    is_alive, zeros = [], ravine._runtime.store.zeros
+    monkeypatch.setattr(
+        "ravine._runtime.store.zeros", lambda *x: is_alive.append(old() is not None) or zeros(*x)
+    )
+    resumed.load_state_dict(first.state_dict())
+    assert set(is_alive) == {False}
+
+
+@pytest.mark.parametrize("build", [torch.optim.AdamW, ravine.AdamW, ravine.AdamW4bit])
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_optimizer_and_one_that_has_loaded_its_state_go_on_apart(build, order):
+    first, unbroken = build(weights()), build(weights())
+    second = (ravine.AdamW if build is torch.optim.AdamW else build)(copies(start := copies(train(first, 2))))
     second.load_state_dict(first.state_dict())
-    assert not second.state
-    train(first, 1)
-    second.load_state_dict(state_dict=first.state_dict())
-    assert not {t.data_ptr() for t in state_tensors(first)} & {t.data_ptr() for t in state_tensors(second)}
+    expected = train(unbroken, 4)
+    for optimizer in (first, second)[::order]:
+        assert_follows(train(optimizer, range(2, 4)), expected, start, 1e-5)
+
+
+def test_a_snapshot_can_be_returned_to_again_and_again():
+    optimizer = ravine.AdamW8bit(weights())
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert not optimizer.state
+    start, snapshot, ends = copies(train(optimizer, 2)), copy.deepcopy(optimizer.state_dict()), []
+    for _ in range(3):
+        ends.append(copies(train(optimizer, range(2, 4))))
+        optimizer.load_state_dict(snapshot)
+        for param, value in zip(params_of(optimizer), start, strict=True):
+            param.data.copy_(value)
+        optimizer.state[params_of(optimizer)[1]]["exp_avg"].mul_(1)
+    assert_equal(ends[1], ends[2])
+    assert_follows(ends[0], ends[1], start, 0.02)
+
+
+@pytest.mark.parametrize(
+    "storage", [{}, {"state_format": "8bit"}, {"state_format": "4bit", "weight_rounding": "compensated"}]
+)
+def test_a_wrapper_that_saves_the_live_state_loads_with_weights_only(storage):
+    def wrapped(params):
+        wrapper = torch.optim.Optimizer(params, {})
+        inner = ravine.AdamW(wrapper.param_groups, lr=0.01, **storage)
+        wrapper.param_groups, wrapper.state = inner.param_groups, inner.state
+        return wrapper, inner
+
+    wrapper, first = wrapped(weights(dtype=torch.bfloat16 if storage else torch.float32))
+    other, second = wrapped(copies(start := copies(train(first, 3))))
+    other.load_state_dict(through_a_file(wrapper.state_dict()))
+    second.param_groups, second.state = other.param_groups, other.state
+    assert_follows(train(second, range(3, 6)), train(first, range(3, 6)), start, 0.15 * bool(storage))
+    assert [state["step"] for state in second.state.values()] == [6] * len(SHAPES)
+
+
+@pytest.mark.parametrize(
+    ("build", "change"),
+    [
+        (lambda p: ravine.AdamW(p, weight_rounding="compensated"), "weight_rounding='stochastic' in place"),
+        (lambda p: ravine.create("adamw8bit", p, lr=0.5), "lr=0.001 in place of 0.5"),
+        (lambda p: ravine.AdamW([{"params": p, "weight_decay": 0.5}]), "weight_decay=0.01 in place of 0.5"),
+        (lambda p: ravine.AdamW(p, cautious_decay=True), "cautious_decay=False"),
+    ],
+)
+def test_an_option_that_the_checkpoint_overrides_is_named(build, change):
+    with pytest.warns(UserWarning, match=change):
+        build(weights()).load_state_dict(saved_by(ravine.AdamW))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "schedule", [partial(OneCycleLR, max_lr=0.1, total_steps=9), partial(StepLR, step_size=1)]
+)
+@pytest.mark.parametrize("build", [ravine.AdamW, torch.optim.AdamW])
+def test_an_ordinary_resume_warns_of_nothing(build, schedule):
+    first, second = (each(weights(), lr=0.02, betas=(0.8, 0.9)) for each in (build, ravine.AdamW8bit))
+    first.param_groups[0]["eps"] = 1e-3  # which the second was not given
+    scheduler, _ = schedule(first), schedule(second)
+    for step in range(3):
+        train(first, [step])
+        scheduler.step()
+    second.load_state_dict(first.state_dict())
 
 
 @pytest.mark.sampled
@@ -106,7 +204,7 @@ def test_a_group_keeps_its_own_format():
     resumed.load_state_dict(through_a_file(first.state_dict()))
     embedding, other, *_ = train(resumed, range(3, 6))
     assert_equal([embedding], train(ravine.AdamW(weights()), 6)[:1])
-    assert resumed.state[other]["exp_avg_codes"].dtype == torch.int8
+    assert resumed.state[other]["exp_avg"].codes.dtype == torch.int8
 
 
 def test_load_hooks_see_the_state():

@@ -60,7 +60,7 @@ def test_quantized_state_of_other_rows_is_not_touched_and_resumes(name, state_fo
         for each in (state_format, state_format, "fp32")
     )
     table, *_ = stepped(ours, range(3))
-    codes = [value for key, value in ours.state[table].items() if key.endswith("_codes")]
+    codes = [value.codes for value in ours.state[table].values() if hasattr(value, "codes")]
     before = [each[1500:].clone() for each in codes]
     resumed.load_state_dict(through_a_file(ours.state_dict()))
     for source, target in zip(*(each.param_groups[0]["params"] for each in (ours, resumed)), strict=True):
@@ -187,7 +187,7 @@ def test_nothing_is_planned_or_compiled_when_the_rows_vary(backend, monkeypatch)
     optimizer = ravine.SparseAdam([param], backend=backend)
     param.grad = sparse([5], param.shape)
     optimizer.step()
-    for name in ("_engine.plan.Plan._admit", "_engine.planner.Plan", "_backends.select.bind"):
+    for name in ("_runtime.plan.Plan._admit", "_optimizer.planner.Plan", "_backends.select.bind"):
         monkeypatch.setattr(f"ravine.{name}", None)
     for count in (2, 3000, 70):
         before, param.grad = param.detach().clone(), sparse(range(count), param.shape)

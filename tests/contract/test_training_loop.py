@@ -8,7 +8,7 @@ from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ravine
-from ravine._engine.program import program_for
+from ravine._compiler.program import program_for
 
 
 @pytest.mark.sampled

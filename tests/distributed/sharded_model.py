@@ -117,8 +117,10 @@ def unsharded(rule, storage="fp32", **options):
 
 
 def whole_state(optimizer):
+    states = optimizer.state_dict()["state"]
     return [
-        {key: whole(value) for key, value in optimizer.state[param].items()} for param in params_of(optimizer)
+        {key: whole(value) for key, value in states.get(number, {}).items()}
+        for number in range(len(params_of(optimizer)))
     ]
 
 

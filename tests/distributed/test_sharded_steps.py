@@ -294,7 +294,7 @@ def _muon_in_waves():
     shapes = [(24, 16), (7, 40), (1, 8), (16, 16), (9, 3, 2, 2)] * 2
     plain = weights(shapes)
     params = [nn.Parameter(distribute_tensor(p.detach().clone(), mesh(3), [Shard(0)])) for p in plain]
-    with mock.patch("ravine._engine.plan._TRANSFORMED_ON_A_CPU", 100):
+    with mock.patch("ravine._runtime.plan._TRANSFORMED_ON_A_CPU", 100):
         train(RULES["Muon"].build(plain), range(2))
         optimizer = train(RULES["Muon"].build(params), range(1))
         with counting_matrices() as count:

@@ -22,7 +22,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import ravine
-from ravine._engine import agreement
+from ravine._distributed import agreement
 
 
 def _replicas(rule):
@@ -220,7 +220,7 @@ def _quantized_state_by_name():
         for state in each.state.values():
             state["exp_avg"].zero_()
             state["exp_avg_sq"] = 2 * state["exp_avg_sq"]
-    assert any("exp_avg_codes" in state for state in optimizer.state.values())
+    assert any("exp_avg_codes" in state for state in optimizer.state_dict()["state"].values())
     train(optimizer, [3])
     assert_equal(map(whole, model.parameters()), params_of(train(plain, [3])))
 

@@ -37,12 +37,13 @@ def replayed(rule):
 
 
 def scaling_its_step(rule, factor):
-    class Spoilt(rule):
-        @staticmethod
-        def _rule(x, o):
-            return x.weight + factor * (rule._rule(x, o) - x.weight)
+    def build(params, **options):
+        optimizer = rule(params, **options)
+        planner, chain = optimizer._stepper.planner, rule._rule.chain
+        planner.rule = lambda x, o: x.weight + factor * (chain(x, o) - x.weight)
+        return optimizer
 
-    return Spoilt
+    return build
 
 
 @pytest.mark.sampled

@@ -18,7 +18,7 @@ from ravine._backends.eager.chunks import Limits
 from ravine._backends.llvm import threads as thread_runner
 from ravine._backends.llvm.backend import LlvmBackend
 from ravine._backends.tiles import Tile, cut
-from ravine._expressions.kernel import Access, Grid
+from ravine._compiler.kernel import Access, Grid
 
 
 @pytest.mark.sampled
@@ -95,7 +95,7 @@ def test_kernels_for_plainer_processors(cpu, features, name, storage, monkeypatc
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
 def test_kernels_for_avx512_use_whole_registers():
     optimizer = ravine.AdamW(weights([(64, 96)], torch.bfloat16), state_format="8bit")
-    (stage,) = optimizer._layout(params_of(optimizer)[0], optimizer.param_groups[0]).program.stages
+    (stage,) = optimizer._layout(params_of(optimizer)[0]).program.stages
     assembly = LlvmBackend("skylake-avx512", "+avx512f,+avx512bw").assembly(stage.kernel)
     assert any("vsqrtps" in line and "zmm" in line for line in assembly.splitlines())
 

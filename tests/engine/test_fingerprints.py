@@ -4,8 +4,9 @@ import pytest
 import torch
 from table import RULES, assert_equal, train, weights
 
-from ravine._engine import bucket, planner
-from ravine._fingerprints import choice, compiled, fields, portable
+from ravine._backends.fingerprints import choice, compiled, fields, portable
+from ravine._optimizer import planner
+from ravine._runtime import bucket
 
 each_reader = pytest.mark.parametrize("read", [choice.reader(), portable.fingerprints], ids=["C", "Python"])
 CHANGES = {

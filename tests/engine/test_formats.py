@@ -178,7 +178,7 @@ def test_rare_rows_beside_hot_ones(cls, state_format, transposed):
             param.grad = grad.T.contiguous() if transposed else grad
             optimizer.step()
             largest = largest.maximum((rows - before).abs().amax(1))
-        assert ("exp_avg_codes" in optimizer.state[param]) == (state_format != "fp32")
+        assert hasattr(optimizer.state[param]["exp_avg"], "codes") == (state_format != "fp32")
         return largest
 
     coded, exact = largest_steps(state_format), largest_steps("fp32")
@@ -192,13 +192,13 @@ def test_codes_are_ordered_and_finite_with_a_zero(state_format, rule, name):
     optimizer = RULES[rule].cls(ones(torch.float32), state_format=state_format)
     optimizer.init_state()
     ((param, state),) = optimizer.state.items()
-    codes = state[f"{name}_codes"].view(torch.uint8)
+    codes = state[name].codes.view(torch.uint8)
     is_packed = codes.numel() < param.numel()
-    state[f"{name}_scales"].fill_(1)
+    state[name].scales.fill_(1)
     codes.view(-1)[:256] = torch.arange(256)
     decoded = optimizer._decoded_state(param)[name].flatten()
     values = decoded[:32:2] if is_packed else decoded[:256]
-    if state[f"{name}_codes"].dtype == torch.int8:
+    if state[name].codes.dtype == torch.int8:
         assert_equal([values[128:]], [-values[:128]])
         values = values[:128]
     assert values.isfinite().all()
@@ -266,7 +266,7 @@ def test_bytes_of_state_a_weight(cls, state_format, model, limit):
     optimizer = cls(params, state_format=state_format)
     optimizer.init_state()
     kept = sum(v.nbytes for state in optimizer.state.values() for v in state.values() if torch.is_tensor(v))
-    assert kept == sum(optimizer._layout(p, optimizer.param_groups[0]).state_bytes() for p in params)
+    assert kept == sum(optimizer._layout(p).state_bytes() for p in params)
     assert 0.5 < kept / sum(param.numel() for param in params) <= limit
 
 
@@ -337,6 +337,6 @@ def test_a_nan_that_is_written_to_quantized_state_is_not_lost(key, state_format)
 def test_writing_back_what_was_read_changes_nothing(name, state_format):
     optimizer = RULES[name].build(weights([(64, 96)]), state_format=state_format)
     state = optimizer.state[train(optimizer, 2)[0]]
-    for key in [key.removesuffix("_codes") for key in state if key.endswith("_codes")]:
+    for key in [key for key in state if hasattr(state[key], "codes")]:
         before = state[key].clone()
         assert_follows([state[key].mul_(1)], [before], [0 * before], 1e-6, flips=0.02)

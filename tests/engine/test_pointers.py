@@ -45,7 +45,7 @@ def test_a_format_changed_between_steps_converts_the_state():
     train(optimizer, 3)
     optimizer.param_groups[0]["state_format"] = "8bit"
     param, expected = train(optimizer, [3])[0], train(twin, 4)[0]
-    assert "exp_avg_codes" in optimizer.state[param]
+    assert hasattr(optimizer.state[param]["exp_avg"], "codes")
     difference = optimizer.state[param]["exp_avg"] - twin.state[expected]["exp_avg"]
     assert difference.norm() < 0.1 * twin.state[expected]["exp_avg"].norm()
 

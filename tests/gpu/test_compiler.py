@@ -9,8 +9,8 @@ import torch
 from marks import each_pairing
 from table import RULES, STORAGES, params_of, weights
 
-from ravine._expressions.expr import BITS
-from ravine._expressions.kernel import Grid
+from ravine._compiler.expr import BITS
+from ravine._compiler.kernel import Grid
 
 triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
@@ -30,7 +30,7 @@ TARGETS = {
 def kernels(name, storage):
     dtype, formats = STORAGES[storage]
     optimizer = RULES[name].build(weights([(64, 64)], dtype), **formats)
-    program = optimizer._layout(params_of(optimizer)[0], optimizer.param_groups[0]).program
+    program = optimizer._layout(params_of(optimizer)[0]).program
     return list(dict.fromkeys(stage.kernel for stage in program.stages))
 
 
@@ -90,7 +90,7 @@ def test_a_kernel_with_a_path_for_every_width_spills_nothing():
 def test_kernels_for_channels_last_filters_compile(name, target):
     weight = torch.empty(16, 32, 3, 3, dtype=torch.bfloat16, memory_format=torch.channels_last)
     optimizer = RULES[name].build([weight.requires_grad_()], state_format="8bit")
-    layout = optimizer._layout(weight, optimizer.param_groups[0])
+    layout = optimizer._layout(weight)
     for stage in layout.program.stages:
         _, binary = compiled(stage.kernel, target, has_transposed=layout.grid(stage.space).taps > 1)
         if target == "gfx942":

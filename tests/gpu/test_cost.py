@@ -8,8 +8,8 @@ import torch
 from typer.testing import CliRunner
 
 from ravine._cli.app import app
+from ravine._compiler.kernel import Access, Grid, Instruction, Kernel, Operand
 from ravine._config.footprint import on_a_matrix
-from ravine._expressions.kernel import Access, Grid, Instruction, Kernel, Operand
 
 triton = pytest.importorskip("triton")
 from ravine._backends.triton import sass  # noqa: E402

@@ -6,7 +6,7 @@ from graphs import Graph
 
 from ravine._backends.tables import Tables
 from ravine._backends.tiles import cut
-from ravine._expressions.kernel import Grid, Kernel
+from ravine._compiler.kernel import Grid, Kernel
 
 pytest.importorskip("triton")
 from ravine._backends.triton.launch import TableRun

@@ -11,7 +11,7 @@ from table import RULES, STORAGES, params_of, train, weights
 from ravine._backends.eager.backend import EagerBackend
 from ravine._backends.interface import BackendUnavailableError
 from ravine._backends.tiles import Tile, cut
-from ravine._expressions.kernel import Access, Grid, Instruction, Kernel, Operand
+from ravine._compiler.kernel import Access, Grid, Instruction, Kernel, Operand
 
 pytest.importorskip("triton")
 from ravine._backends.triton import build, trial
@@ -23,7 +23,7 @@ from ravine._backends.triton.variant import Variant
 def variant_of(storage):
     dtype, formats = STORAGES[storage]
     optimizer = RULES["AdamW"].build(weights([(64, 64)], dtype), **formats)
-    (stage,) = optimizer._layout(params_of(optimizer)[0], optimizer.param_groups[0]).program.stages
+    (stage,) = optimizer._layout(params_of(optimizer)[0]).program.stages
     return Variant.for_grids(stage.kernel, [Grid(1, 1, 4096)], Tuning())
 
 

@@ -246,7 +246,7 @@ def test_another_packages_optimizer_is_fused_from_the_config_and_resumes(tmp_pat
     named = {"optim": "ravine_fused", "optim_args": "optimizer=pytorch_optimizer.DiffGrad,betas=0.8,0.9"}
     ours, theirs = trained(tmp_path / "ours", **named), trained(tmp_path / "theirs", optimizer=peer)
     resumed = trained(tmp_path / "resumed", resume=tmp_path / "ours/checkpoint-3", **named)
-    assert ours.optimizer.optimizer._fusion.clock.steps == 6
+    assert ours.optimizer.optimizer._fusion.store.clock.steps == 6
     assert_follows([weights(ours.model)], [weights(theirs.model)], [weights(tiny_gpt())], 1e-3, flips=0.01)
     assert torch.equal(weights(resumed.model), weights(ours.model))
     assert logged(ours, "effective_lr")

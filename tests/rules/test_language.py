@@ -153,7 +153,7 @@ def test_check_finds_faults(transform, fault):
         ravine.testing.check(rules.optimizer("Faulty", transform), torch.optim.SGD)
 
 
-@pytest.mark.parametrize("name", [name for name, rule in RULES.items() if not rule.cls._reference])
+@pytest.mark.parametrize("name", [name for name, rule in RULES.items() if not rule.cls._rule.reference])
 def test_check_passes_the_built_in_rules(name):
     ravine.testing.check(RULES[name].cls, tolerance=0.01, **RULES[name].options)
 

@@ -16,7 +16,9 @@ SETUPS = {
 }
 # torch's SparseAdam needs sparse gradients, and has tests of its own.
 REFERENCES = {
-    name: rule.cls._reference for name, rule in RULES.items() if rule.cls._reference and name != "SparseAdam"
+    name: rule.cls._rule.reference
+    for name, rule in RULES.items()
+    if rule.cls._rule.reference and name != "SparseAdam"
 }
 VARIANTS = [
     *((name, {}) for name in REFERENCES),
@@ -37,7 +39,7 @@ VARIANTS = [
 
 
 def reference_of(cls):
-    module, _, name = cls._reference.path.rpartition(".")
+    module, _, name = cls._rule.reference.path.rpartition(".")
     return getattr(
         timm_optim(name.lower()) if module == "timm.optim" else importlib.import_module(module), name
     )

@@ -68,7 +68,7 @@ def tiny(kind):
 
 def treatments(optimizer, model):
     rows = (re.split(" {2,}", line) for line in optimizer.routing(model).splitlines())
-    return {row[0]: row[-1].removeprefix(f"{optimizer._name}: ") for row in rows}
+    return {row[0]: row[-1].removeprefix(f"{optimizer._rule.name}: ") for row in rows}
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)

@@ -157,7 +157,7 @@ def test_a_stuck_step_size_is_reported_without_waiting():
 @pytest.mark.parametrize("name", ["AdamW", "Lamb", "Prodigy", "Adafactor", "ScheduleFreeAdamW"])
 @pytest.mark.parametrize("storage", ["fp32", "bf16-4bit"])
 def test_offloaded_state_stays_on_the_host_and_gives_the_same_weights(name, storage, monkeypatch):
-    monkeypatch.setattr("ravine._engine.plan._TRANSFORMED_ELSEWHERE", 5000)
+    monkeypatch.setattr("ravine._runtime.plan._TRANSFORMED_ELSEWHERE", 5000)
     dtype, formats = STORAGES[storage]
     offloaded, plain = (
         RULES[name].build(on(LIKE_CUDA, dtype=dtype), offload=each, max_grad_norm=1.0, **formats)
@@ -182,4 +182,4 @@ def test_offloaded_state_stays_on_the_host_and_gives_the_same_weights(name, stor
 
 def test_a_paged_name_offloads():
     optimizer = ravine.create("paged_adamw_8bit", on(LIKE_CUDA), dialect="transformers")
-    assert optimizer.state[train(optimizer, 1)[0]]["exp_avg_codes"].is_cpu
+    assert optimizer.state[train(optimizer, 1)[0]]["exp_avg"].codes.is_cpu

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ravine import _rules as rules
 from ravine._advice.kinds import kind_of
-from ravine._config.tools.base import RunPlan, TrainingConfig
+from ravine._config.tool import RunPlan, TrainingConfig
 
 _FIND_THEIR_OWN_LR = ("prodigy", "dadapt_adam", "dadapt_lion")
 _ABSURD_LR = 0.1

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ravine._optimizer.base import RuleOptimizer
+from ravine._optimizer.optimizer import RuleOptimizer
 
 # The first pattern found in the name gives the kind.
 _PATTERNS = {
@@ -26,7 +26,7 @@ _PATTERNS = {
 
 def kind_of(rule: type) -> str:
     if issubclass(rule, RuleOptimizer):
-        return rule._kind
+        return rule._rule.kind
     names = (base.__name__.lower() for base in rule.__mro__)
     return next(
         (kind for name in names for kind, each in _PATTERNS.items() if re.search(each, name)), "other"

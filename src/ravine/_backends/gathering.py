@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ravine._backends.interface import Active, Launch, Rows, Scalar, Tensors
-from ravine._expressions.kernel import Access, Grid, Kernel
+from ravine._compiler.kernel import Access, Grid, Kernel
 
 
 def padded_grids(kernel: Kernel, table: Grid) -> list[Grid]:

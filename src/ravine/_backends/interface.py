@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ravine._expressions.kernel import Grid, Kernel
+from ravine._compiler.kernel import Grid, Kernel
 
 Integers = NDArray[np.int64]
 # One number for all tensors, or one for each from `Active.first` to `Active.end`. A torch tensor lies

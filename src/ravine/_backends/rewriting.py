@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ravine._expressions.expr import Kind
-from ravine._expressions.kernel import Instruction, Kernel, Level
+from ravine._compiler.expr import Kind
+from ravine._compiler.kernel import Instruction, Kernel, Level
 
 _HIGH_HALF = -(1 << 16)
 

@@ -11,7 +11,7 @@ from ravine._backends.eager.backend import EAGER
 from ravine._backends.gathering import GatheringLaunch, padded_grids
 from ravine._backends.interface import Backend, BackendUnavailableError, Launch, RowLaunch
 from ravine._backends.tables import TableBackend
-from ravine._expressions.kernel import Grid, Kernel
+from ravine._compiler.kernel import Grid, Kernel
 
 BACKENDS = ("auto", "eager", "llvm", "triton")
 _AUTOMATIC = {"cpu": "llvm", "cuda": "triton"}

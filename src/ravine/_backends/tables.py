@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ravine._backends.interface import Active, Array, Integers, Launch, RowLaunch, Rows, Scalar, Slab, Tensors
 from ravine._backends.tiles import Tile, Tiling, cut
-from ravine._expressions.kernel import Access, Grid, Instruction, Kernel, Operand
+from ravine._compiler.kernel import Access, Grid, Instruction, Kernel, Operand
 
 _NUMBERS = frozenset((float, np.float64))
 _ALONE = Active.of([0])

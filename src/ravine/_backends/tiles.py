@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ravine._backends.interface import Integers
-from ravine._expressions.kernel import Access, Grid
+from ravine._compiler.kernel import Access, Grid
 
 # Column sums take one partial row a tile: 1/128 of the weights' size.
 _ROWS_PER_PARTIAL = 128

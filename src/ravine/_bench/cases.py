@@ -116,12 +116,12 @@ def all_cases() -> dict[str, Case]:
         suffix = "-" + re.sub("[, _]+", "-", shapes) if shapes else ""
         cases |= {row + suffix: _on_bf16(row)._replace(shapes=shapes) for row in rows}
     for rule, name in reversed(others.items()):
-        peers = (rule._reference.path,) if rule._reference and rule._reference.path else ()
+        peers = (rule._rule.reference.path,) if rule._rule.reference and rule._rule.reference.path else ()
         cases[name.replace("_", "-")] = Case(
             partial(create, name),
             bytes_moved(on_a_matrix(name, torch.float32)[1]),
             peers,
-            shapes="hidden" if rule._route else None,
+            shapes="hidden" if rule._rule.route else None,
         )
     return cases
 

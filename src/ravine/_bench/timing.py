@@ -11,7 +11,7 @@ import torch
 
 from ravine import _torch
 from ravine._demo.training import clock
-from ravine._engine.memory import zeros
+from ravine._runtime.memory import zeros
 
 Work = Callable[[], object]
 FEWEST_ROUNDS = 3

@@ -9,8 +9,8 @@ from rich.text import Text
 
 from ravine._advice.check import CHECKED, check_config
 from ravine._cli.errors import user_errors
+from ravine._config.dialects import TOOLS
 from ravine._config.reading import read_config
-from ravine._config.tools import TOOLS
 
 _SHOWN = ("lr", "betas", "momentum", "weight_decay", "state_format")
 

@@ -12,12 +12,12 @@ from rich.table import Table
 
 from ravine._cli.errors import user_errors
 from ravine._cli.memory import DTYPES
+from ravine._compiler.expr import Space, Stored
 from ravine._config.arguments import parse_arguments
 from ravine._config.footprint import accessed, bytes_moved, bytes_per_element, on_a_matrix
-from ravine._engine.layout import Layout
-from ravine._expressions.expr import Space, Stored
+from ravine._optimizer.language.sums import describe
 from ravine._optimizer.options import one_of
-from ravine.rules._sums import describe
+from ravine._runtime.layout import Layout
 
 
 def _table(*headings: str) -> Table:

@@ -10,9 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ravine._cli.errors import user_errors
+from ravine._config.dialects import TOOLS, names_of
 from ravine._config.footprint import footprint
 from ravine._config.names import find_recipe, name_families
-from ravine._config.tools import TOOLS, names_of
 
 _MAIN_OPTIONS = ("lr", "betas", "momentum", "eps", "weight_decay")
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ravine._cli.errors import user_errors
-from ravine._integrations import startup
+from ravine._compat import startup
 
 # Everything after the command's name is the command's own, `--help` included.
 SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}

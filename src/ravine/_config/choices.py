@@ -8,7 +8,7 @@ from typing import Any
 from ravine._config.names import NATIVE, find_recipe
 from ravine._config.recipes import FUSED, Dialect, Recipe, parse_options, rule_defaults
 from ravine._config.tree import same
-from ravine._optimizer.options import parse_flag, suggest
+from ravine._optimizer.options import brief_errors, parse_flag, suggest
 from ravine._optimizer.registry import fold
 
 _SYNONYMS = {"learning_rate": "lr", "wd": "weight_decay", "epsilon": "eps"}
@@ -115,6 +115,7 @@ def parse_doctor(value: Any) -> bool | str:
         raise ValueError(f"doctor must be true, false or a file ending in .html, not {value!r}.") from None
 
 
+@brief_errors()
 def choose(name: str, table: Dialect, given: Mapping[str, Any]) -> Choice:
     recipe = find_recipe(name, table)
     name, given = name.strip(), dict(given)
@@ -153,4 +154,4 @@ def raise_small_lrs(choice: Choice, group_lrs: Sequence[float]) -> tuple[Choice,
 def group_options(choice: Choice, given: Mapping[str, Any]) -> dict[str, Any]:
     """Options for one parameter group, under ravine's names and parsed."""
     rule = choice.recipe.rule
-    return parse_options(rule, own_options(choice.name, choice.recipe, given, extra=rule._options))
+    return parse_options(rule, own_options(choice.name, choice.recipe, given, extra=rule._rule.parsers))

@@ -7,24 +7,25 @@ from typing import Any
 from torch import Tensor, nn
 
 from ravine._config.choices import Choice, choose, group_options, raise_small_lrs
+from ravine._config.dialects import names_of, pointing_to_dialects
 from ravine._config.grouping import (
     Group,
     GroupPattern,
     decay_groups,
     depths_from_output,
-    first_match,
     is_lora_b,
     parse_pattern,
     refine,
     require_module,
     route,
 )
-from ravine._config.recipes import instantiate, settled
-from ravine._config.tools import names_of, pointing_to_dialects
-from ravine._optimizer.base import RuleOptimizer
+from ravine._config.recipes import FUSED, settled
 from ravine._optimizer.left_out import LeftOutWatch
-from ravine._optimizer.options import NON_NEGATIVE, POSITIVE, Range, optional, parse_flag
+from ravine._optimizer.optimizer import RuleOptimizer
+from ravine._optimizer.options import NON_NEGATIVE, POSITIVE, Range, brief_errors, optional, parse_flag
+from ravine._optimizer.routing import Routing
 from ravine._optimizer.settings import params_of
+from ravine._patterns import first_matches
 
 Parameters = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
@@ -46,28 +47,32 @@ def _raise_small_group_lrs(choice: Choice, params: Parameters) -> tuple[Choice, 
     rates = [NON_NEGATIVE("lr", group.get("lr", choice.options.get("lr", 1.0))) for group in groups]
     choice, rates = raise_small_lrs(choice, rates)
     return choice, [
-        group | {"lr": lr} if "lr" in group else group for group, lr in zip(groups, rates, strict=True)
+        group | {"lr": lr} if lr != group.get("lr", lr) else group
+        for group, lr in zip(groups, rates, strict=True)
     ]
 
 
-def build(choice: Choice, params: Parameters, groups: list[Group] | None = None) -> RuleOptimizer:
-    """`groups`, if given, divide the parameters of the module `params`."""
+def initialise(optimizer: Any, choice: Choice, params: Parameters, groups: list[Group] | None = None) -> Any:
+    """Runs the rule's constructor. `groups`, if given, divide the parameters of the module `params`."""
     choice, params = _raise_small_group_lrs(choice, params)
-    rule = choice.recipe.rule
-    optimizer = instantiate(rule, route(rule, params, groups, choice.options), choice.options)
-    if isinstance(params, nn.Module):
-        if rule._route:
-            optimizer._note_routing(params, groups)
-        own = set(params_of(optimizer))
-        on_purpose = (
-            name for name, each in params.named_parameters() if each.requires_grad and each not in own
-        )
-        optimizer._left_out = LeftOutWatch(params, on_purpose)
+    rule: Any = choice.recipe.rule
+    rule.__init__(optimizer, route(rule, params, groups, choice.options), **choice.options)
+    if isinstance(params, nn.Module) and rule._rule.route and groups:
+        optimizer._routing = Routing(params, [list(group["params"]) for group in groups])
     announce(choice.notices)
+    return optimizer.built if rule is FUSED.rule else optimizer
+
+
+def build(choice: Choice, params: Parameters, groups: list[Group] | None = None) -> RuleOptimizer:
+    optimizer: RuleOptimizer = initialise(object.__new__(choice.recipe.rule), choice, params, groups)
+    if isinstance(params, nn.Module):
+        members = set(params_of(optimizer))
+        on_purpose = (name for name, p in params.named_parameters() if p.requires_grad and p not in members)
+        optimizer._left_out = LeftOutWatch(params, on_purpose)
     return optimizer
 
 
-def _patterns(groups: Any, choice: Choice, model: nn.Module) -> list[GroupPattern]:
+def _options_by_name(groups: Any, choice: Choice, model: nn.Module) -> dict[str, Group]:
     if not isinstance(groups, Mapping) or not all(isinstance(each, Mapping) for each in groups.values()):
         raise TypeError("groups maps name patterns to options, as in groups={'head': {'lr': 1e-3}}.")
     patterns = [
@@ -75,14 +80,14 @@ def _patterns(groups: Any, choice: Choice, model: nn.Module) -> list[GroupPatter
         for key, options in groups.items()
     ]
     names = [name for name, _ in model.named_parameters()]
-    matched = {first_match(patterns, name) for name in names}
+    matched = first_matches([pattern for pattern, _ in patterns], names)
     for index, (pattern, _) in enumerate(patterns):
-        if index not in matched:
+        if index not in matched.values():
             raise ValueError(
                 f"The pattern {pattern!r} in groups takes no parameter: it matches none, or only those of an "
                 f"earlier pattern. The model's parameters are named like {', '.join(names[:1] + names[-1:])}."
             )
-    return patterns
+    return {name: patterns[index].options for name, index in matched.items()}
 
 
 def _by_name(
@@ -95,7 +100,7 @@ def _by_name(
 ) -> list[Group]:
     """Splits the groups further: a pattern sets options, and the two factors then scale the lr."""
     rule = choice.recipe.rule
-    patterns = _patterns({} if patterns is None else patterns, choice, model)
+    by_name = _options_by_name({} if patterns is None else patterns, choice, model)
     depths = depths_from_output(model) if decay else {}
     if ratio and not any(is_lora_b(name) for name, _ in model.named_parameters()):
         raise ValueError(
@@ -105,17 +110,22 @@ def _by_name(
     values = settled(rule, choice.options)
 
     def changes(name: str, group: Group) -> Group:
-        index = first_match(patterns, name)
-        own = {} if index is None else dict(patterns[index].options)
+        options = dict(by_name.get(name, {}))
         factor = (decay ** depths[name] if decay else 1) * (ratio if ratio and is_lora_b(name) else 1)
         if factor != 1:
-            adamw_lr = None if (group | own).get("use_muon", True) else values["adamw_lr"]
-            own["lr"] = own.get("lr", values["lr"] if adamw_lr is None else adamw_lr) * factor
-        return own
+            adamw_lr = None if (group | options).get("use_muon", True) else values["adamw_lr"]
+            if isinstance(lr := options.get("lr", values["lr"] if adamw_lr is None else adamw_lr), Tensor):
+                raise ValueError(
+                    "layer_decay and loraplus_lr_ratio work out an lr for each group, which would not "
+                    "follow a tensor. Pass lr as a number."
+                )
+            options["lr"] = lr * factor
+        return options
 
     return refine(route(rule, model, base, choice.options), model, changes)
 
 
+@brief_errors()
 def create(
     name: str,
     params: Parameters,
@@ -134,7 +144,7 @@ def create(
             or `4bit` picks the state format.
         params: A module, parameters, named parameters or groups. The options that pick parameters by name
             need the module.
-        dialect: The tool whose meaning of the name and the options to use, such as "kohya".
+        dialect: The tool whose meaning of the name and the options to use, such as "transformers".
         no_decay: Puts biases, norms and other vectors in a second group, without weight decay.
         groups: Options for the parameters whose names match a regular expression, as in `{"^head": {"lr":
             1e-3}}`. The first match wins.

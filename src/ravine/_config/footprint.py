@@ -1,4 +1,4 @@
-"""How many bytes of state a name keeps for each weight, as the engine would lay them out."""
+"""How many bytes of state a name keeps for each weight, as a step would lay them out."""
 
 import math
 import warnings
@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from ravine._compiler.expr import Space, Stored, is_4_bit
+from ravine._compiler.program import Stage
+from ravine._config.dialects import names_of
 from ravine._config.factory import create
 from ravine._config.names import find_recipe
 from ravine._config.recipes import FUSED
-from ravine._config.tools import names_of
-from ravine._engine.layout import Layout, torch_dtype
-from ravine._engine.program import Stage
-from ravine._expressions.expr import Space, Stored, is_4_bit
-from ravine._optimizer.base import RuleOptimizer
+from ravine._optimizer.optimizer import RuleOptimizer
+from ravine._runtime.layout import Layout, torch_dtype
 
 # Large matrices hold nearly all the weights of a model whose memory matters.
 _MATRIX = (4096, 4096)
@@ -48,7 +48,7 @@ def on_a_matrix(name: str, dtype: torch.dtype, **options: Any) -> tuple[RuleOpti
             weight.grad = torch.ones_like(weight)
             optimizer.step()
         return optimizer, optimizer._fusion.planner.plan.members[0].layout
-    return optimizer, optimizer._layout(weight, optimizer.param_groups[0])
+    return optimizer, optimizer._layout(weight)
 
 
 def bytes_per_element(arrays: Iterable[Stored]) -> float:
@@ -89,5 +89,5 @@ def state_bytes(name: str, model: nn.Module, **options: Any) -> tuple[str, int]:
         trainable = [param for param in group["params"] if param.requires_grad]
         counts = Counter((param.shape, param.dtype) for param in trainable)
         for kind, param in {(param.shape, param.dtype): param for param in trainable}.items():
-            total += counts[kind] * optimizer._layout(param, group).state_bytes()
+            total += counts[kind] * optimizer._layout(param).state_bytes()
     return optimizer.defaults.get("state_format", "auto"), total

@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ravine._optimizer.base import RuleOptimizer
+from ravine._optimizer.optimizer import RuleOptimizer
+from ravine._optimizer.routing import divided
+from ravine._optimizer.settings import tensors_in
+from ravine._patterns import check_pattern
+from ravine._torch import is_flattened
 
 Group = dict[str, Any]
 
@@ -24,7 +28,7 @@ def parse_pattern(field: str, value: Any) -> str:
     if not isinstance(value, str | int) or isinstance(value, bool):
         raise ValueError(f"{field} must be a regular expression over parameter names, not {value!r}.")
     try:
-        return re.compile(str(value)).pattern
+        return check_pattern(str(value))
     except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"{field} {value!r} is not a regular expression: {error}.") from None
 
@@ -57,10 +61,11 @@ def refine(groups: list[Group], model: nn.Module, changes: Callable[[str, Group]
     names = {param: name for name, param in model.named_parameters()}
     refined: list[Group] = []
     for group in groups:
-        parts: dict[str, Group] = {}
+        parts: dict[Any, Group] = {}
         for param in group["params"]:
-            own = changes(names[param], group)
-            parts.setdefault(repr(own), group | own | {"params": []})["params"].append(param)
+            options = changes(names[param], group)
+            key = repr(options), *(id(tensor) for value in options.values() for tensor in tensors_in(value))
+            parts.setdefault(key, group | options | {"params": []})["params"].append(param)
         refined += parts.values()
     return refined
 
@@ -75,18 +80,14 @@ def decay_groups(model: nn.Module) -> list[Group]:
 
     def is_spared(name: str, param: Tensor) -> bool:
         # FSDP1 shows every tensor as a vector.
-        is_vector = param.ndim < 2 and not getattr(param, "_fsdp_flattened", False)
+        is_vector = param.ndim < 2 and not is_flattened(param)
         return is_vector or param in norms or name.endswith("bias")
 
     return sort_into(model, [{}, {"weight_decay": 0.0}], is_spared)
 
 
-def first_match(patterns: Sequence[GroupPattern], name: str) -> int | None:
-    return next((index for index, each in enumerate(patterns) if re.search(each.pattern, name)), None)
-
-
 def is_lora_b(name: str) -> bool:
-    """The factor that starts at zero, as PEFT, kohya and torchtune name it."""
+    """The factor that starts at zero, under any of its usual names."""
     return bool(_LORA_B.search(name))
 
 
@@ -125,14 +126,6 @@ def route(
     """What the rule's constructor gets. `groups`, if any, divide the parameters of the module `params`."""
     if not isinstance(params, nn.Module):
         return groups or params
-    if not rule._route:
+    if not rule._rule.route:
         return groups or params.parameters()
-    if groups is None:
-        return params
-    routes = [(each, {param for _, param in each["params"]}) for each in rule._route(params, options)]
-    divided = (
-        {**routed, **group, "params": [param for param in group["params"] if param in members]}
-        for group in groups
-        for routed, members in routes
-    )
-    return [group for group in divided if group["params"]]
+    return params if groups is None else divided(rule._rule, params, groups, options)

@@ -94,7 +94,7 @@ def name_families(table: Dialect) -> list[list[str]]:
 def _readings(folded: str) -> Iterator[tuple[str, str | None, bool]]:
     """Each way to read a name as (stem, state format, paged), the most literal first."""
     unpaged = folded.removeprefix("paged")
-    # kohya knows a schedule-free optimizer by the end of its name.
+    # Some trainers know a schedule-free optimizer by the end of its name.
     reordered = "schedulefree" + unpaged.replace("schedulefree", "") if "schedulefree" in unpaged else unpaged
     for form in dict.fromkeys([folded, unpaged, reordered]):
         paged = unpaged != folded != form

@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from ravine._config.block import BlockTool
+from ravine._config.dialects import TOOLS, find_tool, pointing_to_dialects
 from ravine._config.documents import ConfigSource, load_document
+from ravine._config.flat import FlatTool
 from ravine._config.names import spelling
 from ravine._config.sections import Section, list_sections
-from ravine._config.tools import TOOLS, find_tool, pointing_to_dialects
-from ravine._config.tools.base import Tool, TrainingConfig
-from ravine._config.tools.block import BlockTool
-from ravine._config.tools.flat import FlatTool
+from ravine._config.tool import Tool, TrainingConfig
+from ravine._optimizer.options import brief_errors
 
 _MOST_SECTIONS = 32
 # A few stray keys of another tool do not outweigh this many times as many of the right one.
@@ -127,6 +128,7 @@ def _named_tool(dialect: str, sections: list[Section]) -> Tool:
     return max(relatives, key=lambda each: len(each.needs_one_of & keys), default=tool)
 
 
+@brief_errors()
 def read_config(source: ConfigSource, dialect: str | None = None) -> TrainingConfig:
     """The optimizer that a config asks for, and what it says about the run. Emits no warning."""
     sections = list(list_sections(load_document(source)))

@@ -1,15 +1,14 @@
 """What a name stands for, and the vocabulary in which the tables of names are written."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from ravine._fusion.by_path import Fused
-from ravine._optimizer.base import RuleOptimizer
+from ravine._optimizer.optimizer import RuleOptimizer
 from ravine._optimizer.options import parse_flag
-from ravine._optimizer.settings import parsed
+from ravine._optimizer.settings import parsed, with_given_tensors
 
 # Turns one option of another package, by name and value, into ravine's options.
 Translation = Callable[[str, Any], Mapping[str, Any]]
@@ -24,7 +23,7 @@ class Recipe:
     translations: Mapping[str, Translation] = field(default_factory=dict)
     # The name to use instead, if this one is deprecated.
     successor: str | None = None
-    # ai-toolkit's treatment of the rules whose lr is a multiplier.
+    # A tool's treatment of the rules whose lr is a multiplier.
     small_lr_means_one: bool = False
     # Adafactor's lr where it needs one and has none.
     fixed_step_lr: float | None = None
@@ -59,13 +58,7 @@ FUSED = Recipe(cast(type[RuleOptimizer], Fused))
 
 def rule_defaults(rule: type[RuleOptimizer]) -> Mapping[str, Any]:
     """Every option of a rule, with its default."""
-    _, *options = inspect.signature(rule).parameters.values()
-    return {option.name: option.default for option in options if option.default is not option.empty}
-
-
-def instantiate(rule: Callable[..., RuleOptimizer], params: Any, options: Mapping[str, Any]) -> RuleOptimizer:
-    """Each rule has a signature of its own, which their base class does not show."""
-    return rule(params, **options)
+    return rule._rule.defaults
 
 
 def settled(rule: type[RuleOptimizer], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,18 +66,15 @@ def settled(rule: type[RuleOptimizer], options: Mapping[str, Any]) -> dict[str, 
     if rule is FUSED.rule:
         return {**rule_defaults(rule), **parse_options(rule, {"optimizer": "", **options})}
     with warnings.catch_warnings(action="ignore"):
-        optimizer = instantiate(rule, [{"params": []}], options)
+        optimizer = cast(Any, rule)([{"params": []}], **options)
     return {**rule_defaults(rule), **options, **optimizer.defaults}
 
 
 def parse_options(rule: type[RuleOptimizer], options: Mapping[str, Any]) -> dict[str, Any]:
     """The values as the rule's constructor would read them."""
-    unset = {
-        key for key, value in options.items() if value is None and rule_defaults(rule).get(key, 0) is None
-    }
-    return parsed(
-        {key: options[key] for key in options if key not in unset}, rule._parsers()
-    ) | dict.fromkeys(unset)
+    unset = {key: None for key, x in options.items() if x is None and rule_defaults(rule).get(key, 0) is None}
+    given = {key: value for key, value in options.items() if key not in unset}
+    return with_given_tensors(parsed(given, rule._rule.parsers), given) | unset
 
 
 def renamed(new_name: str) -> Translation:

@@ -119,7 +119,7 @@ def _read_entry(spec: EntrySpec) -> Entry:
         parsed = {key: literal(value) for key, value in changes.items()} if isinstance(spec, str) else changes
     else:
         rule = find_recipe(name).rule
-        settings = {**_SETTINGS.get(rule._kind, {}), **defaults}
+        settings = {**_SETTINGS.get(rule._rule.kind, {}), **defaults}
         defaults = {key: value for key, value in settings.items() if key in rule_defaults(rule)}
     stated = ",".join(f"{key}={value}" for key, value in changes.items())
     return Entry(name, f"{name}:{stated}" if stated else name, defaults | parsed, builder)

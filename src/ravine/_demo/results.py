@@ -61,6 +61,4 @@ class Results:
 
 def state_bytes(optimizer: Optimizer) -> int:
     values = clones.leaves(list(optimizer.state.values()))
-    # A fused optimizer's state shows quantized values, but not their codes.
-    own = optimizer._fusion.quantized_bytes() if hasattr(optimizer, "_fusion") else 0
-    return own + sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))

@@ -3,15 +3,16 @@
 import contextlib
 import inspect
 import pkgutil
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.optimizer import ParamsT
 
 from ravine._fusion.fused import fuse
-from ravine._optimizer.declarations import SHARED
-from ravine._optimizer.options import Parser, optional, parse_text, suggest
+from ravine._optimizer.constructors import add_constructor, with_arguments
+from ravine._optimizer.declarations import SHARED, Option, option
+from ravine._optimizer.options import parse_text, suggest
+from ravine._optimizer.rule import Rule
 
 
 def imported(path: str) -> type[Optimizer]:
@@ -36,19 +37,26 @@ def literal(text: str) -> Any:
     return {"true": True, "false": False, "none": None}.get(text.lower(), text)
 
 
+def _path(name: str, value: Any) -> str:
+    path = parse_text(name, value).strip().strip("'\"")
+    if "." not in path or not all(part.isidentifier() for part in path.split(".")):
+        raise ValueError(
+            f"The option optimizer must be the path of a class, such as timm.optim.AdaBelief, not {value!r}."
+        )
+    return path
+
+
+_FOR_FUSE = ("state_format", "weight_rounding", "max_grad_norm", "backend")
+_ARGUMENTS = {
+    "optimizer": Option("", 'The import path of the class, such as "timm.optim.AdaBelief".', _path, str),
+    "lr": option(None, "The learning rate, or None for the class's default.", "[0, inf)"),
+    "weight_decay": option(None, "The rate of weight decay, or None for the class's default.", "[0, inf)"),
+    **{name: replace(SHARED[name], help="As in `fuse`.") for name in _FOR_FUSE},
+}
+
+
 class Fused(Optimizer):
     """Imports an optimizer's class, builds it and returns it fused. This is `fuse` for use in configs.
-
-    Args:
-        params: Tensors, named tensors or groups.
-        optimizer: The import path of the class, such as "timm.optim.AdaBelief".
-        lr: The learning rate, or None for the class's default.
-        weight_decay: The rate of weight decay, or None for the class's default.
-        state_format: As in `fuse`.
-        weight_rounding: As in `fuse`.
-        max_grad_norm: As in `fuse`.
-        backend: As in `fuse`.
-        options: The class's other arguments. Numbers may be text.
 
     Example:
         >>> model = torch.nn.Linear(64, 96)
@@ -57,79 +65,35 @@ class Fused(Optimizer):
         (0.5, 1.1)
     """
 
-    # What the code for names and configs asks of a rule.
-    _route, _kind = None, "other"
-    _options: ClassVar[Mapping[str, Parser]] = {}
+    _rule = Rule("Fused", _ARGUMENTS, (*_ARGUMENTS,)[:3], {name: x.parse for name, x in _ARGUMENTS.items()})
 
-    def __new__(
-        cls,
-        params: ParamsT,
-        optimizer: str = "",
-        lr: float | None = None,
-        weight_decay: float | None = None,
-        *,
-        state_format: str = "auto",
-        weight_rounding: str = "stochastic",
-        max_grad_norm: float | None = None,
-        backend: str = "auto",
-        **options: Any,
-    ) -> Any:
-        original: Any = imported(_path("optimizer", optimizer))
-        options |= {
-            name: value for name, value in (("lr", lr), ("weight_decay", weight_decay)) if value is not None
-        }
-        # Many classes take any keyword, and ignore those that they do not know.
-        known = {
-            name
-            for each in original.__mro__[: original.__mro__.index(Optimizer)]
-            for name, argument in inspect.signature(each.__init__).parameters.items()
-            if argument.kind not in (argument.VAR_KEYWORD, argument.VAR_POSITIONAL)
-        } - {"self", "params", "defaults"}
-        if "weight_decay" not in known and not weight_decay:  # Trainers pass a 0.
-            options.pop("weight_decay", None)
-        for name in options.keys() - known:
-            raise TypeError(f"{optimizer} has no option {name!r}. {suggest(name, known)}")
-        built = original(
-            params,
-            **{name: literal(each) if isinstance(each, str) else each for name, each in options.items()},
-        )
-        return fuse(
-            built,
-            state_format=state_format,
-            weight_rounding=weight_rounding,
-            max_grad_norm=max_grad_norm,
-            backend=backend,
-        )
-
-    def __init__(
-        self,
-        params: ParamsT,
-        optimizer: str = "",
-        lr: float | None = None,
-        weight_decay: float | None = None,
-        *,
-        state_format: str = "auto",
-        weight_rounding: str = "stochastic",
-        max_grad_norm: float | None = None,
-        backend: str = "auto",
-        **options: Any,
-    ) -> None:
-        """Never runs, as `__new__` gives another class's instance. Config parsers read its signature."""
-
-    @classmethod
-    def _parsers(cls) -> dict[str, Parser]:
-        shared = {
-            name: each.parse for name, each in SHARED.items() if name in inspect.signature(cls).parameters
-        }
-        return (
-            shared | {name: optional(shared[name]) for name in ("lr", "weight_decay")} | {"optimizer": _path}
-        )
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        shell: Any = object.__new__(cls)
+        shell.__init__(*args, **kwargs)
+        return shell.built
 
 
-def _path(name: str, value: Any) -> str:
-    path = parse_text(name, value).strip().strip("'\"")
-    if "." not in path or not all(part.isidentifier() for part in path.split(".")):
-        raise ValueError(
-            f"The option optimizer must be the path of a class, such as timm.optim.AdaBelief, not {value!r}."
-        )
-    return path
+def _initialise(shell: Any, stated: dict[str, Any]) -> None:
+    params, original = stated.pop("params"), imported(path := _path("optimizer", stated.pop("optimizer", "")))
+    for_fuse = {name: stated.pop(name) for name in _FOR_FUSE if name in stated}
+    options = {name: x for name, x in stated.items() if not (x is None and name in _ARGUMENTS)}
+    # Many classes take any keyword, and ignore those that they do not know.
+    known = {
+        name
+        for base in original.__mro__[: original.__mro__.index(Optimizer)]
+        for name, argument in inspect.signature(base.__init__).parameters.items()  # type: ignore[misc]
+        if argument.kind not in (argument.VAR_KEYWORD, argument.VAR_POSITIONAL)
+    } - {"self", "params", "defaults"}
+    if "weight_decay" not in known and not options.get("weight_decay"):  # Trainers pass a 0.
+        options.pop("weight_decay", None)
+    for name in options.keys() - known:
+        raise TypeError(f"{path} has no option {name!r}. {suggest(name, known)}")
+    options = {name: literal(x) if isinstance(x, str) else x for name, x in options.items()}
+    shell.built = fuse(original(params, **options), **for_fuse)
+
+
+add_constructor(Fused, Fused._rule, _initialise, rest="options")
+Fused.__new__.__signature__ = inspect.signature(Fused.__init__)  # type: ignore[attr-defined]
+Fused.__doc__ = with_arguments(
+    Fused.__doc__ or "", Fused._rule, options="The class's other arguments. Numbers may be text."
+)

@@ -10,14 +10,14 @@ import torch
 from torch.optim import Optimizer
 
 from ravine import _torch
-from ravine._formats.roles import Role
+from ravine._compiler.roles import Role
 from ravine._fusion import clones
 from ravine._fusion.kernels import Fusion
 from ravine._fusion.standins import UnfusableError
 from ravine._fusion.trial import tried_roles
-from ravine._optimizer.base import RuleOptimizer
 from ravine._optimizer.declarations import SHARED
 from ravine._optimizer.left_out import LeftOutWatch
+from ravine._optimizer.optimizer import RuleOptimizer
 from ravine._optimizer.settings import params_of
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
@@ -35,7 +35,6 @@ class FusedSteps(_Base):
     """The methods that replace those of the optimizer's own class."""
 
     _original: ClassVar[type[Optimizer]]
-    _route, _kind = None, "other"
     _left_out: LeftOutWatch | None = None
     _fusion: Fusion
 
@@ -88,15 +87,15 @@ class FusedSteps(_Base):
                 }
         if fusion.rounds(self):
             saved["param_groups"] = [
-                group | {_STEPS: int(fusion.clock.steps)} for group in saved["param_groups"]
+                group | {_STEPS: int(fusion.store.clock.steps)} for group in saved["param_groups"]
             ]
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._original.load_state_dict(self, state_dict)
-        self._fusion.clock.steps = (
+        self._fusion.store.clock.steps = (
             max([int(group.pop(_STEPS, 0)) for group in self.param_groups], default=0)
-            or self._fusion.clock.steps
+            or self._fusion.store.clock.steps
         )
 
     def effective_lr(self) -> list[float]:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ravine._engine.trace import GRAD, WEIGHT, Options, Trace
-from ravine._expressions import functions
-from ravine._expressions.expr import Expr, Space, as_float, lift
-from ravine._formats.roles import Role
+from ravine._compiler import functions
+from ravine._compiler.expr import Expr, Space, as_float, lift
+from ravine._compiler.roles import Role
+from ravine._compiler.trace import GRAD, WEIGHT, Options, Trace
 
 
 class Node(NamedTuple):
@@ -50,7 +50,7 @@ def graph_of(
 
 
 def key_of(name: str) -> str:
-    """In the engine's state, where `step` and some other names have a meaning."""
+    """In the store, where `step` and some other names have a meaning."""
     return f"{name}'"
 
 

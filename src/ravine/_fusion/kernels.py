@@ -1,4 +1,4 @@
-"""Takes traced steps on the engine, and keeps the optimizer's own state the same tensors as the engine's."""
+"""Runs traced steps as kernels, and keeps the optimizer's state the same tensors as the store's."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -8,21 +8,23 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ravine._engine import sharding
-from ravine._engine.counts import Clock, Count
-from ravine._engine.host import leaves_of
-from ravine._engine.layout import Layout
-from ravine._engine.plan import Batch
-from ravine._engine.planner import Planner
-from ravine._engine.trace import Traits, Varying
-from ravine._formats.roles import Role
+from ravine._compiler.roles import Role
+from ravine._compiler.trace import Traits, Varying
+from ravine._distributed import sharding
 from ravine._fusion import clones
 from ravine._fusion.graphs import Graph, key_of, replay
 from ravine._fusion.roles import roles_of, still_hold
 from ravine._fusion.standins import StandIn, UnfusableError
 from ravine._fusion.tracing import Alike, Known, copied, is_for_kernels, trace
 from ravine._optimizer.interrupts import DeferredInterrupts
+from ravine._optimizer.planner import Planner
 from ravine._optimizer.settings import params_of
+from ravine._runtime.counts import Clock, Count
+from ravine._runtime.host import leaves_of
+from ravine._runtime.layout import Layout
+from ravine._runtime.plan import Batch, PlannedStep
+from ravine._runtime.quantized import QuantizedTensor
+from ravine._runtime.store import Store
 
 # More paths than this, and a step would spend its time compiling.
 _MOST_PATHS, _PLANS_KEPT = 256, 8
@@ -49,14 +51,13 @@ class Fusion:
         self, cls: type[Optimizer], options: Mapping[str, Any], roles: Mapping[str, Role] | None = None
     ) -> None:
         """Without `roles` it finds them as it goes, for a later Fusion to use."""
-        self.cls, self.options, self.clock = cls, dict(options), Clock()
+        self.cls, self.options, self.store = cls, dict(options), Store({}, Clock())
         self.roles, self.found_roles = dict(roles or {}), dict[str, Role]()
         self._finds_roles = roles is None
         self.known, self.has_warned = Known(), False
-        self.planner = Planner(replay, self.clock)
+        self.planner = Planner(replay)
         self.planner.keeps_plans = _PLANS_KEPT
-        self._states: dict[Tensor, dict[str, Any]] = {}
-        self._shown: dict[Tensor, dict[str, tuple[Any, Any]]] = {}  # the engine's tensor, and the optimizer's
+        self._shown: dict[Tensor, dict[str, tuple[Any, Any]]] = {}  # the store's tensor, and the optimizer's
         self._graphs: dict[Graph, _Key] = {}
         self._layouts: dict[tuple[Any, ...], Layout] = {}
         self._batch = Batch([], [], [], False)
@@ -94,7 +95,7 @@ class Fusion:
         stepping = [each for each in sets if each.graph]
         traits = list(map(self._traits, stepping))
         layouts = {
-            each: self._layout(each.params[0], own) for each, own in zip(stepping, traits, strict=True)
+            each: self._layout(each.params[0], path) for each, path in zip(stepping, traits, strict=True)
         }
         return functools.partial(self._step, optimizer, sets, clone, shown, traits, layouts)
 
@@ -120,12 +121,13 @@ class Fusion:
         groups = {
             index: _Numbers(each.numbers, self.options["max_grad_norm"]) for index, each in enumerate(layouts)
         }
-        if not self.clock.steps:
-            self.clock.start(params)
-        plan, gathered = self.planner.prepare(self._batch, self._states)
+        if not self.store.clock.steps:
+            self.store.clock.start(params)
+        plan, gathered = self.planner.prepare(optimizer, self._batch, self.store)
         with DeferredInterrupts(), np.errstate(all="ignore"):
-            plan.run(gathered, groups, dict)
-            self.clock.tick()
+            (step := PlannedStep(plan, gathered, groups, self.store.clock.now())).begin()
+            step.finish({})
+            self.store.clock.tick()
             self.known = known
             clones.adopt_settings(optimizer, clone)
             for each in sets:
@@ -133,11 +135,14 @@ class Fusion:
                     self._show(param, optimizer.state[param], each.state)
 
     def _take(self, param: Tensor, theirs: Mapping[str, Any], layout: Layout, known: Known) -> None:
-        """Hands the engine the tensors that it has not made itself: loaded, edited or from a plain step."""
-        own, shown = self._states.setdefault(param, {"step": Count(0)}), self._shown.setdefault(param, {})
+        """Hands the store the tensors that it has not made itself: loaded, edited or from a plain step."""
+        state, shown = (
+            self.store.states.setdefault(param, {"step": Count(0)}),
+            self._shown.setdefault(param, {}),
+        )
         for name in shown.keys() - theirs.keys():
             del shown[name]
-            self._drop(own, key_of(name))
+            state.pop(key_of(name), None)
         for name, value in theirs.items():
             if (
                 is_for_kernels(name, value, param, known)
@@ -145,25 +150,19 @@ class Fusion:
                 and (key := key_of(name)) in layout.states
             ):
                 array = layout.states[key].format.arrays(key)[0]._replace(dtype="float32")
-                self._drop(own, key)
-                own[key] = (value if value.is_floating_point() else value.float()).reshape(
+                state[key] = (value if value.is_floating_point() else value.float()).reshape(
                     layout.array_shape(array, layout.shape)
                 )
 
-    @staticmethod
-    def _drop(own: dict[str, Any], key: str) -> None:
-        for each in (key, f"{key}_codes", f"{key}_scales"):
-            own.pop(each, None)
-
     def _show(self, param: Tensor, theirs: dict[str, Any], traced: Mapping[str, Any]) -> None:
-        own, shown = self._states.get(param, {}), self._shown.get(param, {})
+        state, shown = self.store.states.get(param, {}), self._shown.get(param, {})
         for name in theirs.keys() - traced.keys():
             del theirs[name]
         for name, value in traced.items():
             if not isinstance(value, StandIn):
                 theirs[name] = copied(value)
             elif param.grad is not None:
-                if (kept := own[key_of(name)]) is not shown.get(name, (None,))[0]:
+                if (kept := state[key_of(name)]) is not shown.get(name, (None,))[0]:
                     # A shard cannot lose the dimension that it is split on, even if its size is 1.
                     stays = kept.shape == value.shape or sharding.is_sharded(kept)
                     shown[name] = kept, kept if stays else kept.reshape(value.shape)
@@ -176,10 +175,7 @@ class Fusion:
             or (found := self.known.get((name, tuple(param.shape)))) is None
         ):
             return value
-        is_quantized = (
-            f"{key_of(name)}_codes" in self._states.get(param, ())
-            and value is self._shown[param].get(name, (None, None))[1]
-        )
+        is_quantized = isinstance(sharding.local(value), QuantizedTensor)
         _, dtype, shape = found
         if sharding.is_sharded(value) and value.shape != shape:
             value = value.full_tensor().reshape(shape)
@@ -189,14 +185,6 @@ class Fusion:
         """Whether any rounding is stochastic."""
         return self.options["state_format"] in ("bf16", "8bit", "4bit") or any(
             param.dtype.itemsize == 2 for param in params_of(optimizer)
-        )
-
-    def quantized_bytes(self) -> int:
-        return sum(
-            value.nbytes
-            for own in self._states.values()
-            for key, value in own.items()
-            if key.endswith(("_codes", "_scales"))
         )
 
     def hand_back(self, optimizer: Optimizer) -> None:

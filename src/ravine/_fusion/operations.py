@@ -5,8 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ravine._expressions.expr import Expr, as_float, lift, where
-from ravine._expressions.functions import at_least, at_most, atan2, exp, log, sign, sqrt, tanh
+from ravine._compiler.expr import Expr, as_float, lift, where
+from ravine._compiler.functions import at_least, at_most, atan2, exp, log, sign, sqrt, tanh
 from ravine._fusion.standins import UnfusableError
 
 _LARGEST = 3.4028234663852886e38

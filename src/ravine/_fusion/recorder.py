@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ravine import _torch
-from ravine._expressions.expr import Expr, Space, as_float, lift
-from ravine._expressions.functions import sqrt
+from ravine._compiler.expr import Expr, Space, as_float, lift
+from ravine._compiler.functions import sqrt
 from ravine._fusion.operations import CONDITIONS, ELEMENT_WISE, truth
 from ravine._fusion.standins import Cell, Dims, Owner, Stack, StandIn, UnfusableError
 

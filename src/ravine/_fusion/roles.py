@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from ravine._engine.trace import GRAD, WEIGHT
-from ravine._expressions.expr import Space
-from ravine._formats.roles import Role
+from ravine._compiler.expr import Space
+from ravine._compiler.roles import Role
+from ravine._compiler.trace import GRAD, WEIGHT
 from ravine._fusion.graphs import Graph, key_of
 
 _SLOW = 0.995

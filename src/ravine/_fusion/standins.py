@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ravine import _torch
-from ravine._expressions.expr import Expr, Space
+from ravine._compiler.expr import Expr, Space
 
 # The parameter's dimensions that a value runs over, without those of size 1. None while it could be any.
 Dims = tuple[int, ...] | None

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ravine._engine import sharding
-from ravine._engine.trace import GRAD, WEIGHT
-from ravine._expressions.expr import Expr, Space, as_float, lift
+from ravine._compiler.expr import Expr, Space, as_float, lift
+from ravine._compiler.trace import GRAD, WEIGHT
+from ravine._distributed import sharding
 from ravine._fusion import clones
 from ravine._fusion.graphs import Graph, graph_of, key_of, named_input
 from ravine._fusion.operations import truth

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ravine._engine import sharding
-from ravine._formats.roles import Role
+from ravine._compiler.roles import Role
+from ravine._distributed import sharding
 from ravine._fusion import clones
 from ravine._fusion.kernels import Fusion
 from ravine._fusion.standins import UnfusableError

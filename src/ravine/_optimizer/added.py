@@ -1,4 +1,4 @@
-"""How a release adds an option without adding a key to a checkpoint's groups.
+"""ravine's keys in a checkpoint's groups, and how a release adds an option without adding a key.
 
 Distributed checkpoint looks up each key of the live optimizer's state dict in the file, and fails on one
 that an earlier release did not save. So a rule's saved keys never change, and whatever comes later is
@@ -10,8 +10,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ravine._engine.callers import frames_in
-
+# Both are group keys, since distributed checkpoint drops every other top-level entry.
+RULE_KEY, VERSION_KEY = "ravine_rule", "ravine_format"
+FORMAT_VERSION = 3
 ADDED_KEY, NONE_ADDED = "ravine_added", "{}"
 # The optimizer's own count, where that is not the largest count of a parameter.
 STEPS = "optimizer_steps"
@@ -21,9 +22,6 @@ def packed(group: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any
     """A value that is as `before` is not written, so earlier releases read those who leave it alone."""
     values = {name: group[name] for name in before if name in group and group[name] != before[name]}
     result = {name: value for name, value in group.items() if name not in before}
-    if any(frames_in("torch.distributed.checkpoint.state_dict")):
-        # Its flattened form needs every live key. An empty dict has nothing to look up in the file.
-        result |= {name: {} for name in before if name != STEPS}
     return result | {ADDED_KEY: json.dumps(values, sort_keys=True)}
 
 

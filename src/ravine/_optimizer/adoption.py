@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ravine._optimizer.checkpoint import RULE_KEY
+from ravine._optimizer.added import RULE_KEY
 from ravine._optimizer.settings import Group
 
 _PARAMETERS = ("params", "param_names")
@@ -34,7 +34,7 @@ def _history(group: Any) -> _Params | None:
     return params if isinstance(params, _Params) and params.group_id == id(group) else None
 
 
-def unless_of_an_optimizer(params: Any) -> Any:
+def copy_if_param_groups(params: Any) -> Any:
     """Copies another optimizer's `param_groups`, whose settings all carry over."""
     history = _history(params[0]) if isinstance(params, list) and params else None
     is_its_list = history is not None and getattr(history.owner(), "param_groups", None) is params

@@ -1,7 +1,5 @@
 """Steps parameters from inside the backward pass, and frees their gradients."""
 
-from __future__ import annotations
-
 import warnings
 import weakref
 from collections import Counter, defaultdict
@@ -12,19 +10,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from ravine import _torch
 from ravine._backends.devices import current_stream
-from ravine._engine import sharding
-from ravine._engine.plan import Totals
-from ravine._optimizer.clipping import ClippingWatch
+from ravine._distributed import sharding
+from ravine._optimizer.hooks import freed_gradient_watches
 from ravine._optimizer.settings import Group, GroupSettings, params_of, tensors_in
+from ravine._runtime.plan import Totals
 
 # Gradients wait until there are this many bytes of them, so that small ones share the cost of a launch.
 _BYTES_AT_ONCE = 4 << 20
-_live: weakref.WeakSet[BackwardHooks] = weakref.WeakSet()
+_live: "weakref.WeakSet[BackwardHooks]" = weakref.WeakSet()
 _watching_all_steps: list[RemovableHandle] = []
 
 
@@ -37,22 +35,14 @@ class EarlySteps:
     totals: Totals = field(default_factory=dict)
 
 
-class SteppedInBackward(torch.optim.Optimizer):
-    """What the hooks need of their optimizer."""
-
-    _backward: BackwardHooks | None
-    _early: EarlySteps
-    _step_some: Callable[..., None]
-
-
-def check_steps_alone(optimizer: SteppedInBackward, params: Sequence[Tensor]) -> None:
+def check_steps_alone(optimizer: Optimizer, params: Sequence[Tensor]) -> None:
     """Refuses what needs every gradient before the first update."""
     if any(group["max_grad_norm"] is not None for group in optimizer.param_groups):
         raise ValueError(
             "max_grad_norm needs every gradient before the first update, so parameters cannot step one at a "
             "time. Pass max_grad_norm=None, or use the plain step."
         )
-    if sharding.any_sharded(params) or any(hasattr(param, "_fsdp_flattened") for param in params):
+    if sharding.any_sharded(params) or any(map(_torch.is_flattened, params)):
         raise ValueError(
             "FSDP reduces a gradient after it is complete, so its parameters need the plain step."
         )
@@ -73,16 +63,16 @@ class _Waiting:
     size: int = 0
 
 
-def take_over(optimizer: SteppedInBackward) -> None:
+def take_over(optimizer: Optimizer, its_hooks: "BackwardHooks | None") -> None:
     """A parameter's gradient is for the optimizer that was last built or told to zero it."""
     if not _live and _watching_all_steps:
         _watching_all_steps.pop().remove()
     for hooks in list(_live):
-        if hooks is not optimizer._backward:
+        if hooks is not its_hooks:
             hooks.release(params_of(optimizer))
 
 
-def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _before_any_step(optimizer: Optimizer, *_: Any) -> None:
     for hooks in list(_live):
         hooks.check_left_for(optimizer)
 
@@ -91,20 +81,20 @@ class BackwardHooks:
     """In a loop that calls `zero_grad()`, only the passes between that and `step()` update. In a GAN, the
     gradients that the generator's loss gives the critic are then discarded, as in the plain loop."""
 
-    def __init__(self, optimizer: SteppedInBackward, accumulation_steps: int) -> None:
+    def __init__(self, optimizer: Optimizer, accumulation_steps: int) -> None:
         check_one_process()
         check_steps_alone(optimizer, params_of(optimizer))
-        self._optimizer = weakref.ref(optimizer)
+        self._optimizer: Callable[[], Any] = weakref.ref(optimizer)
         self._accumulation_steps = accumulation_steps
         self._handles: dict[Tensor, RemovableHandle] = {}
         self._arrivals: Counter[int] = Counter()
         self._waiting: dict[Hashable, _Waiting] = defaultdict(_Waiting)  # by device and stream
         self._freed: set[int] = set()  # the ids of the parameters whose last gradient was used here
-        self._clipping = ClippingWatch()
+        self._watches = [watch() for watch in freed_gradient_watches]
         self._is_armed, self._is_new, self._was_zeroed = True, True, False
         weakref.finalize(optimizer, self.remove)
 
-    def attach(self, optimizer: SteppedInBackward) -> None:
+    def attach(self, optimizer: Optimizer) -> None:
         """Starts counting backward passes anew, and hooks parameters that have become trainable."""
         _live.add(self)
         if not _watching_all_steps:
@@ -113,15 +103,15 @@ class BackwardHooks:
             )
         self._arrivals.clear()
         self._waiting.clear()
-        self._clipping.stop()
+        for watch in self._watches:
+            watch.stop()
         for param in params_of(optimizer):
             if param.requires_grad and param not in self._handles:
                 self._handles[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
-        take_over(optimizer)
+        take_over(optimizer, self)
 
-    def on_zero_grad(self, optimizer: SteppedInBackward) -> bool:
-        """Gives whether it comes in the place of `step()`."""
-        if is_early := bool(optimizer._early.params):
+    def on_zero_grad(self, optimizer: Optimizer, is_before_step: bool) -> None:
+        if is_before_step:
             warnings.warn(
                 "zero_grad() came before step(), but step_in_backward() had already applied those gradients. "
                 "If they were meant for another optimizer, as in a GAN, call backward(inputs=...); if they "
@@ -134,10 +124,9 @@ class BackwardHooks:
         self._is_armed, self._is_new, self._was_zeroed = True, False, True
         for other in list(_live):  # So this loop calls zero_grad(), and the next pass is not for those.
             other._is_armed &= not other._is_new
-        return is_early
 
     def on_step(
-        self, optimizer: SteppedInBackward, used: Mapping[int, Group], now: Mapping[int, GroupSettings]
+        self, optimizer: Optimizer, used: Mapping[int, Group], now: Mapping[int, GroupSettings]
     ) -> None:
         for index, values in used.items():
             for name, value in values.items() if values is not now[index].values else ():
@@ -151,9 +140,9 @@ class BackwardHooks:
         self.attach(optimizer)
         self._is_armed, self._is_new, self._was_zeroed = not self._was_zeroed, False, False
 
-    def check_left_for(self, other: torch.optim.Optimizer) -> None:
-        own = getattr(self._optimizer(), "param_groups", None)
-        if not (self._freed and own and other.param_groups) or other.param_groups[0] is own[0]:
+    def check_left_for(self, other: Optimizer) -> None:
+        groups = getattr(self._optimizer(), "param_groups", None)
+        if not (self._freed and groups and other.param_groups) or other.param_groups[0] is groups[0]:
             return  # A wrapper has the groups of the optimizer that it wraps.
         if any(
             id(p) in self._freed and p.grad is None for group in other.param_groups for p in group["params"]
@@ -171,7 +160,8 @@ class BackwardHooks:
 
     def remove(self) -> None:
         self.release(list(self._handles))
-        self._clipping.stop()
+        for watch in self._watches:
+            watch.stop()
         _live.discard(self)
 
     def _on_gradient(self, param: Tensor) -> None:
@@ -205,4 +195,5 @@ class BackwardHooks:
                 param.grad = None
             self._freed.update(map(id, params))
             self._is_new = False
-            self._clipping.watch(params)
+            for watch in self._watches:
+                watch.watch(params)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ravine._backends.devices import is_capturing, widest_float
-from ravine._engine.checks import check_not_capturing
-from ravine._engine.counts import Clock
 from ravine._optimizer.settings import Group, tensors_in
+from ravine._runtime.checks import check_not_capturing
+from ravine._runtime.counts import Clock
 
 
 class Capturable:

@@ -1,68 +1,59 @@
 """Gives a state dict its saved form, and brings a saved one into a live optimizer's formats."""
 
+import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ravine._engine import named, state
-from ravine._engine.callers import frames_in
-from ravine._engine.counts import Clock, checked
-from ravine._engine.state import StateDict
-from ravine._optimizer import added, migrations, regrouping, validation
-from ravine._optimizer.described import DescribedOptimizer
+from ravine._distributed import sharding
+from ravine._optimizer import added, hooks, migrations, validation
+from ravine._optimizer.added import FORMAT_VERSION, RULE_KEY, VERSION_KEY
 from ravine._optimizer.options import whole
 from ravine._optimizer.peers.importing import Foreign
+from ravine._optimizer.rule import Rule
 from ravine._optimizer.settings import Group, parsed, tensors_in
-from ravine._torch import tree_map
+from ravine._runtime.counts import checked, most_steps
+from ravine._runtime.layout import Layout
+from ravine._runtime.saved_form import StateDict, others, packed
+from ravine._runtime.store import Store
 
-# Both are group keys, since distributed checkpoint drops every other top-level entry.
-RULE_KEY, VERSION_KEY = "ravine_rule", "ravine_format"
-FORMAT_VERSION = 3
 _KEPT_FROM_LIVE = ("state_format", "backend", "offload")
 
 
-class Restored(NamedTuple):
+class Checkpoint(NamedTuple):
+    """One that has been checked against an optimizer. It holds no state of its own."""
+
     live_groups: list[Group]
-    groups: list[Group]
-    states: dict[Tensor, StateDict]
+    groups: list[Group]  # with the options to go on with
+    keeps_format: list[bool]  # for each group
     steps: int
+    state_of: Callable[[Tensor], StateDict]  # in ravine's keys, and in any format
 
 
-def most_steps(states: Iterable[Mapping[str, Any]]) -> int:
-    return max((checked(own.get("step", 0)) for own in states if isinstance(own, Mapping)), default=0)
+def saved(state: Any) -> Any:
+    """A wrapper may keep anything among the states."""
+    return (
+        packed(state) | {"step": int(state["step"])} if isinstance(state, dict) and "step" in state else state
+    )
 
 
-def in_saved_form(optimizer: Any, saved: dict[str, Any]) -> None:
+def to_saved_form(optimizer: Any, result: dict[str, Any]) -> None:
     """Counts and options become plain numbers, also where a step keeps them in tensors."""
-    is_distributed = any(frames_in("torch.distributed.checkpoint.state_dict"))
-    owners = {
-        key: (param, live)
-        for group, live in zip(saved["param_groups"], optimizer.param_groups, strict=True)
-        for key, param in zip(group["params"], live["params"], strict=True)
-    }
-    for key, own in saved["state"].items():
-        if isinstance(own, dict) and "step" in own:
-            if is_distributed and any(str(name).endswith("_codes") for name in own):
-                layout = optimizer._layout(*owners[key])
-                if not state.is_ready(own, layout):  # It may still have the codes of an earlier format.
-                    own = state.rebuilt(own, layout, Clock()) | state.others(own, layout)
-                own = state.in_floats_unless_by_rows(own, layout)
-                if owners[key][1]["state_format"] == "4bit":
-                    own = migrations.in_4_bit_shapes(own, layout)
-            saved["state"][key] = named.stored(own) | {"step": int(own["step"])}
-    usual = most_steps(saved["state"].values())
-    steps = {added.STEPS: int(optimizer._clock.steps) or usual}
-    saved["param_groups"] = [
-        added.packed(optimizer._plain(group) | steps, {**optimizer._added, added.STEPS: usual})
-        for group in saved["param_groups"]
+    rule, result["state"] = optimizer._rule, {key: saved(state) for key, state in result["state"].items()}
+    usual = most_steps(result["state"].values())
+    steps = {added.STEPS: int(optimizer._stepper.clock.steps) or usual}
+    before = {**rule.added, added.STEPS: usual}
+    result["param_groups"] = [
+        added.packed(rule.plain(group) | steps, before) for group in result["param_groups"]
     ]
+    for hook in hooks.on_save:
+        hook(optimizer, result)
 
 
-def refill_tensors(old_groups: Sequence[Group], groups: Sequence[Group], names: Iterable[str]) -> None:
+def _refill_tensors(old_groups: Sequence[Group], groups: Sequence[Group], names: Iterable[str]) -> None:
     """An option that its owner gave as a tensor stays that tensor, with the loaded value."""
     filled: dict[Tensor, float] = {}
 
@@ -82,11 +73,33 @@ def refill_tensors(old_groups: Sequence[Group], groups: Sequence[Group], names: 
         )
 
 
-def _check_rule(optimizer: DescribedOptimizer, saved_groups: list[Group]) -> None:
+def _warn_of_overrides(
+    live_groups: Sequence[Group], groups: Sequence[Group], stated: Collection[str]
+) -> None:
+    """A schedule moves the lr and perhaps the momentum, so of those only the lr's start is compared."""
+    changes = {}
+    for live, group in zip(live_groups, groups, strict=True):
+        starts = [float(group[key]) for key in ("lr", "initial_lr", "decay_base_lr") if key in group]
+        for name in (name for name in group if name in stated and live[name] != group[name]):
+            is_scheduled = "max_momentum" in group and name in ("betas", "momentum")
+            if name == "lr":
+                rates = (live["lr"], live["decay_base_lr"])
+                is_scheduled = any(math.isclose(a, b, rel_tol=1e-6) for a in rates for b in starts)
+            if not is_scheduled:
+                changes[name] = f"{name}={group[name]!r} in place of {live[name]!r}"
+    if changes:
+        warnings.warn(
+            f"The checkpoint overrides what this optimizer was given: it has {', '.join(changes.values())}. "
+            "To change an option in the middle of a run, set it in optimizer.param_groups after loading.",
+            stacklevel=2,
+        )
+
+
+def _check_rule(name: str, saved_groups: list[Group]) -> None:
     for group in saved_groups:
-        if (rule := group.get(RULE_KEY)) != optimizer._name:
+        if (rule := group.get(RULE_KEY)) != name:
             raise ValueError(
-                f"This checkpoint was saved by {rule}, and cannot be loaded into {optimizer._name}. "
+                f"This checkpoint was saved by {rule}, and cannot be loaded into {name}. "
                 f"Resume with {rule}, or load only the model's weights."
             )
         if (version := group.get(VERSION_KEY)) not in range(1, FORMAT_VERSION + 1):
@@ -96,60 +109,61 @@ def _check_rule(optimizer: DescribedOptimizer, saved_groups: list[Group]) -> Non
             )
 
 
-def _copied(value: Any, device: torch.device) -> Any:
-    return tree_map(
-        lambda x: x.detach().to(device, copy=True) if isinstance(x, Tensor) else deepcopy(x), value
-    )
-
-
-def restore(optimizer: DescribedOptimizer, saved: Mapping[str, Any]) -> Restored:
-    """Changes nothing, and shares no memory with `saved`."""
+def read(optimizer: Any, saved: Mapping[str, Any]) -> Checkpoint:
+    """Refuses whatever the optimizer cannot continue from, and changes nothing."""
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(
             f"An optimizer's state dict has the keys 'state' and 'param_groups', not {list(saved)[:8]}. "
             "Pass the entry that optimizer.state_dict() made."
         )
-    saved_groups, foreign = saved["param_groups"], None
+    rule: Rule = optimizer._rule
+    saved_groups, live_groups, foreign = saved["param_groups"], optimizer.param_groups, None
     if any(RULE_KEY in group for group in saved_groups):
-        _check_rule(optimizer, saved_groups)
+        _check_rule(rule.name, saved_groups)
+        live_groups = migrations.groups_as_saved(live_groups, saved_groups, optimizer._routing)
     else:
-        foreign = Foreign(optimizer, saved)
-    live_groups = optimizer.param_groups if foreign else regrouping.as_saved(optimizer, saved)
+        foreign = Foreign(rule, optimizer, saved)
     validation.check_parameters(saved, live_groups)
     if foreign:
-        saved_groups = [group | {RULE_KEY: optimizer._name} for group in foreign.groups()]
-    groups, states, steps, has_nan = [], {}, 0, False
-    for packed, live in zip(saved_groups, live_groups, strict=True):
-        saved_group = added.unpacked(packed, {**optimizer._added, added.STEPS: 0})
+        saved_groups = [group | {RULE_KEY: rule.name} for group in foreign.groups()]
+    groups, places, steps = [], {}, 0
+    for packed_group, live in zip(saved_groups, live_groups, strict=True):
+        saved_group = added.unpacked(packed_group, {**rule.added, added.STEPS: 0})
         steps = max(steps, whole(0)(added.STEPS, saved_group.pop(added.STEPS)))
-        lacking = {name: live[name] for name in optimizer._parsers() if name not in saved_group}
-        kept = {name: live[name] for name in _KEPT_FROM_LIVE}
-        group = parsed({**saved_group, **lacking, **kept, VERSION_KEY: FORMAT_VERSION}, optimizer._parsers())
-        optimizer._check_group(group)
-        groups.append(group)
-        saved_format = saved_group.get("state_format")
+        kept = {
+            name: live[name] for name in rule.parsers if name not in saved_group or name in _KEPT_FROM_LIVE
+        }
+        groups.append(group := parsed({**saved_group, **kept, VERSION_KEY: FORMAT_VERSION}, rule.parsers))
+        if rule.check:
+            rule.check(group)
+        traits = rule.traits(group)
         for key, param in zip(saved_group["params"], live["params"], strict=True):
-            if own := foreign.state(key, param, group) if foreign else saved["state"].get(key):
-                own, layout = named.stored(own), optimizer._layout(param, group)
-                if not foreign and any(str(name).endswith("_codes") for name in own):
-                    as_saved = optimizer._layout(param, group | {"state_format": saved_format})
-                    own = migrations.with_saved_dtypes(own, as_saved, saved_group[VERSION_KEY])
-                if (
-                    layout.sharding
-                    and not layout.possible_block
-                    and any(str(name).endswith("_codes") for name in own)
-                ):
-                    whole_param = torch.empty(param.shape, dtype=param.dtype)  # Its blocks cross rows.
-                    own = state.in_floats_unless_by_rows(own, optimizer._layout(whole_param, group))
-                validation.check_keys(
-                    own, layout, None if saved_format == group["state_format"] else saved_format
-                )
-                has_nan |= validation.check_values(own, layout)
-                others = {} if foreign else _copied(state.others(own, layout), layout.device)
-                states[param] = (
-                    state.rebuilt(own, layout, keeps_codes=saved_format == group["state_format"]) | others
-                )
-                named.add_names(states[param], layout, optimizer._clock)
+            if saved["state"].get(key):
+                places[param] = key, saved_group, group, Layout(rule.chain, traits, param)
+
+    def state_of(param: Tensor) -> StateDict:
+        if param not in places:
+            return {}
+        key, saved_group, group, layout = places[param]
+        if foreign:
+            state = foreign.state(key, param, group)
+            return {name: state[name] for name in state if name not in others(state, layout)}
+        state, version = packed(saved["state"][key]), saved_group[VERSION_KEY]
+        if saved_group["state_format"] != group["state_format"]:
+            is_sharded = sharding.any_sharded(state.values())
+            like = param if is_sharded else torch.empty(param.shape, dtype=param.dtype, device="meta")
+            layout = rule.layout(like, group | {"state_format": saved_group["state_format"]})
+        return migrations.with_saved_dtypes(state, layout, version)
+
+    most, has_nan = 0, False
+    for param, (_, saved_group, group, layout) in places.items():
+        if state := state_of(param):
+            saved_format = saved_group.get("state_format")
+            validation.check_keys(
+                state, layout, None if saved_format == group["state_format"] else saved_format
+            )
+            has_nan |= validation.check_values(state, layout)
+            most = max(most, checked(state.get("step", 0)))
     if has_nan:
         warnings.warn(
             "The checkpoint's state holds NaN, so the weights that it belongs to will not recover. Resume "
@@ -157,28 +171,39 @@ def restore(optimizer: DescribedOptimizer, saved: Mapping[str, Any]) -> Restored
             RuntimeWarning,
             stacklevel=2,
         )
-    return Restored(live_groups, groups, states, steps or most_steps(states.values()))
+    keeps = [a.get("state_format") == b["state_format"] for a, b in zip(saved_groups, groups, strict=True)]
+    return Checkpoint(live_groups, groups, keeps, steps or most, state_of)
 
 
-def load(
-    optimizer: DescribedOptimizer, saved: dict[str, Any], torchs_loader: Callable[[dict[str, Any]], None]
-) -> None:
-    """torch's loader would cast all state to the weights' dtype. The last pre-hook takes the state out and
-    the first post-hook installs it, so that users' hooks see what they expect."""
-    restored: list[Restored] = []
+def load(optimizer: Any, saved: Any, torchs_loader: Callable[[dict[str, Any]], None]) -> None:
+    """torch's loader would cast all state to the weights' dtype. So the last pre-hook takes the state out,
+    and the first post-hook installs it, once the old state has been freed. Users' hooks see it both times."""
+    rule, stepper = optimizer._rule, optimizer._stepper
+    found: list[Checkpoint] = []
 
-    def take_state_out(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-        restored.append(restore(optimizer, saved))
-        optimizer.param_groups = restored[0].live_groups
-        return {"state": {}, "param_groups": restored[0].groups}
+    def take_state_out(_: object, saved: Any) -> dict[str, Any]:
+        for hook in hooks.on_load:
+            saved = hook(optimizer, saved)
+        found.append(checkpoint := saved if isinstance(saved, Checkpoint) else read(optimizer, saved))
+        stated = optimizer._stated & (rule.parsers.keys() - rule.running.keys() - {"decay_base_lr"})
+        live_groups = [rule.settings().read(rule.plain(group)).values for group in checkpoint.live_groups]
+        _warn_of_overrides(live_groups, checkpoint.groups, stated)
+        optimizer.param_groups = checkpoint.live_groups
+        return {"state": {}, "param_groups": checkpoint.groups}
 
     def install(_: object) -> None:
-        optimizer.state.update(restored[0].states)
-        if restored[0].steps:  # Loading a fresh optimizer's state is a reset, after which the noise goes on.
-            optimizer._clock.steps = restored[0].steps
-        names = optimizer._parsers().keys() - optimizer._running.keys()
-        refill_tensors(restored[0].live_groups, optimizer.param_groups, names)
-        if optimizer._capturable and optimizer._capturable.used_by_graphs:
+        (checkpoint,), store = found, Store(optimizer.state, stepper.clock)
+        for group, keeps_format in zip(optimizer.param_groups, checkpoint.keeps_format, strict=True):
+            traits = rule.traits(group)
+            for param in group["params"]:
+                if state := checkpoint.state_of(param):
+                    store.restore(param, state, Layout(rule.chain, traits, param), keeps_format)
+        if checkpoint.steps:  # Loading a fresh optimizer's state is a reset, after which the noise goes on.
+            stepper.clock.steps = checkpoint.steps
+        _refill_tensors(
+            checkpoint.live_groups, optimizer.param_groups, rule.parsers.keys() - rule.running.keys()
+        )
+        if stepper.capturable and stepper.capturable.used_by_graphs:
             warnings.warn(
                 "A CUDA graph that was captured before load_state_dict() still uses the old state. Take "
                 "an ordinary step, and capture it again.",

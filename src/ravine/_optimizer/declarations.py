@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ravine._backends.select import BACKENDS
-from ravine._formats.roles import STATE_FORMATS, WEIGHT_ROUNDINGS
+from ravine._compiler.roles import STATE_FORMATS, WEIGHT_ROUNDINGS
 from ravine._optimizer.options import (
     Parser,
     Range,
@@ -36,6 +36,8 @@ class Option:
 class Running:
     start: Any
     for_all_groups: bool
+    is_signed: bool
+    multiplies_lr: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,13 +102,21 @@ def option(
     return Option(default, help, parse, annotation, for_all_groups, added_later)
 
 
-def running(start: bool | float | str, *, for_all_groups: bool = False) -> Any:
+def running(
+    start: bool | float | str,
+    *,
+    for_all_groups: bool = False,
+    is_signed: bool = True,
+    multiplies_lr: bool = False,
+) -> Any:
     """Declares a number that each group keeps and that `advance` updates, such as Prodigy's `d`.
 
     Args:
         start: Its first value, or the name of the option that holds that.
         for_all_groups: Whether all groups share the running values. The first group's options then update
             them.
+        is_signed: False refuses a negative value, as from a damaged checkpoint.
+        multiplies_lr: Whether `effective_lr()` is the lr times this value.
 
     Example:
         >>> def scale(x, update, size=rules.running(1.0)):
@@ -116,7 +126,7 @@ def running(start: bool | float | str, *, for_all_groups: bool = False) -> Any:
         ...     return {"size": 1e-8 + rules.sqrt(total("squares"))}
         >>> Mine = rules.optimizer("Mine", scale, advance=advance)
     """
-    return Running(start, for_all_groups)
+    return Running(start, for_all_groups, is_signed, multiplies_lr)
 
 
 def switch(decide: Callable[[Mapping[str, Any]], Any]) -> Any:

@@ -27,13 +27,13 @@ class LeftOutWatch:
         self._steps += 1
         if self._steps < self._due or (model := self._model()) is None:
             return
-        own, before = set(map(id, params_of(optimizer))), self._versions
+        members, before = set(map(id, params_of(optimizer))), self._versions
         self._versions = {
             name: _torch.version_of(param)
             for name, param in model.named_parameters()
             if param.grad is not None
             and param.requires_grad
-            and id(param) not in own
+            and id(param) not in members
             and name not in self._ignored
         }
         # One that has changed since the last look has an optimizer of its own.

@@ -1,13 +1,26 @@
 """Turns option values, as configs deliver them, into plain checked Python values."""
 
+import contextlib
 import difflib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 Parser = Callable[[str, Any], Any]
 _LONGEST_TEXT = 10_000
+_END_OF_A_MESSAGE = 600
+
+
+@contextlib.contextmanager
+def brief_errors() -> Iterator[None]:
+    """Cuts the middle out of a message that quotes a very long value. Its ends have the cause and remedy."""
+    try:
+        yield
+    except (ValueError, TypeError, AttributeError) as error:
+        if (cut := len(text := str(error)) - 2 * _END_OF_A_MESSAGE) > _END_OF_A_MESSAGE:
+            error.args = (f"{text[:_END_OF_A_MESSAGE]}[{cut:,} more characters]{text[-_END_OF_A_MESSAGE:]}",)
+        raise
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -7,10 +7,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from ravine._optimizer.base import RuleOptimizer
-
 # Each name's class, and the defaults in which it differs from that.
-NAMED: dict[str, tuple[type[RuleOptimizer], Mapping[str, Any]]] = {}
+NAMED: dict[str, tuple[type[Any], Mapping[str, Any]]] = {}
 
 
 def fold(name: str) -> str:
@@ -18,7 +16,7 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_.-]", "", name).lower()
 
 
-def register(name: str, rule: type[RuleOptimizer], defaults: Mapping[str, Any]) -> None:
+def register(name: str, rule: type[Any], defaults: Mapping[str, Any]) -> None:
     if not re.fullmatch(r"[A-Za-z][\w-]*", name) or re.search(
         r"^(ravine|paged)|(bit|fp32|bf16)$", fold(name)
     ):
@@ -28,10 +26,8 @@ def register(name: str, rule: type[RuleOptimizer], defaults: Mapping[str, Any]) 
         )
     for known, (other, _) in NAMED.items():
         # A notebook's cell may be run again.
-        if fold(known) == fold(name) and (other.__module__, other.__name__) != (
-            rule.__module__,
-            rule.__name__,
-        ):
+        is_same = (other.__module__, other.__name__) == (rule.__module__, rule.__name__)
+        if fold(known) == fold(name) and not is_same:
             raise ValueError(
                 f"The name {known!r} is taken by {other.__module__}.{other.__name__}. Choose another."
             )

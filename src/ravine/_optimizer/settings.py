@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ravine._backends.interface import Scalar
-from ravine._engine.host import leaves_of
-from ravine._engine.trace import Traits, Varying
-from ravine._optimizer.declarations import IMPLEMENTATION, SHARED
+from ravine._compiler.trace import Traits, Varying
+from ravine._optimizer.declarations import IMPLEMENTATION, SHARED, Running
 from ravine._optimizer.options import (
     FINITE,
     NON_NEGATIVE,
@@ -23,6 +22,7 @@ from ravine._optimizer.options import (
     parse_number,
     whole,
 )
+from ravine._runtime.host import leaves_of
 
 Group = dict[str, Any]
 
@@ -33,7 +33,6 @@ COMMON_OPTIONS: dict[str, Parser] = {
 IMPLEMENTATION_OPTIONS = {name: each.parse for name, each in IMPLEMENTATION.items()}
 # They may lie on the parameters' device, where a step reads them without waiting, as may running values.
 _DEVICE_OPTIONS = ("lr", "betas")
-_NEVER_NEGATIVE = ("d", "d_max", "d_denom", "weight_sum")
 _IMMUTABLE = frozenset((float, int, bool, str, type(None)))
 
 
@@ -63,20 +62,20 @@ def parsed(group: Mapping[str, Any], parsers: Mapping[str, Parser]) -> Group:
     }
 
 
-def with_own_tensors(group: Group, given: Mapping[str, Any]) -> Group:
+def with_given_tensors(group: Group, given: Mapping[str, Any]) -> Group:
     """Puts numbers that were given as tensors back, since their owner may change them in place."""
-    own = {
+    tensors = {
         name: value if isinstance(value, Tensor) else tuple(value)
         for name, value in given.items()
         if tensors_in(value) and type(group.get(name)) in (float, tuple) and name != "decay_base_lr"
     }
-    return group | own
+    return group | tensors
 
 
-def warn_of_misspelt_keys(group: Mapping[str, Any], parsers: Mapping[str, Parser]) -> None:
-    for key in group.keys() - parsers.keys():
-        if nearest := difflib.get_close_matches(str(key), parsers, n=1, cutoff=0.85):
-            warnings.warn(f"The group key {key!r} has no effect. Did you mean {nearest[0]!r}?", stacklevel=4)
+def warn_of_misspelt_keys(group: Mapping[str, Any], known: set[str]) -> None:
+    for key in group.keys() - known:
+        if nearest := difflib.get_close_matches(str(key), known, n=1, cutoff=0.85):
+            warnings.warn(f"The group key {key!r} has no effect. Did you mean {nearest[0]!r}?", stacklevel=6)
 
 
 def check_shared(groups: Sequence[Group], names: Iterable[str], remedy: str) -> None:
@@ -89,17 +88,15 @@ def check_shared(groups: Sequence[Group], names: Iterable[str], remedy: str) -> 
                 )
 
 
-def _running_number(name: str, value: Any) -> float:
-    """A run that has diverged may hold NaN."""
-    if (number := float(value)) < 0 and name in _NEVER_NEGATIVE:
-        raise ValueError(f"{name} is {number}, which no step can give. Leave it as the optimizer set it.")
-    return number
+def running_parser(declared: Running) -> Parser:
+    def parse(name: str, value: Any) -> float:
+        """A run that has diverged may hold NaN."""
+        if (number := float(value)) < 0 and not declared.is_signed:
+            raise ValueError(f"{name} is {number}, which no step can give. Leave it as the optimizer set it.")
+        return number
 
-
-def running_parsers(start: Mapping[str, Any]) -> dict[str, Parser]:
-    """For the values that a rule keeps in its groups."""
-    by_type: dict[type, Parser] = {bool: parse_flag, int: whole(0), float: _running_number}
-    return {name: by_type[type(value)] for name, value in start.items()}
+    by_type: dict[type, Parser] = {bool: parse_flag, int: whole(0)}
+    return by_type.get(type(declared.start), parse)
 
 
 def _trait(value: Any) -> Any:
@@ -129,7 +126,7 @@ class GroupSettings:
         self._pick = itemgetter(*parsers)
         self._lr_place = list(self._parsers).index("lr")
         self._seen: list[Any] = [self] * len(parsers)  # itself where a value is to be read again
-        self._own_traits: Group = {}
+        self._option_traits: Group = {}
         self._switched: Group | None = None
         self.values: Group = {}
         self.leaves: dict[tuple[Any, ...], Scalar] = {}
@@ -178,8 +175,8 @@ class GroupSettings:
             changed[name] = self._parsers[name](name, value)
         self.values, self._seen = self.values | changed, seen
         self.leaves |= leaves_of("option", changed)
-        own_traits = self._own_traits | {name: _trait(value) for name, value in changed.items()}
-        if (own_traits, switched := self._switches(self.values)) != (self._own_traits, self._switched):
-            self._own_traits, self._switched = own_traits, switched
-            self.traits = (*own_traits.items(), *switched.items())
+        option_traits = self._option_traits | {name: _trait(value) for name, value in changed.items()}
+        if (option_traits, switched := self._switches(self.values)) != (self._option_traits, self._switched):
+            self._option_traits, self._switched = option_traits, switched
+            self.traits = (*option_traits.items(), *switched.items())
         return self

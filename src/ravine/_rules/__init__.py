@@ -8,7 +8,7 @@ _CLASSES = {
     name: value
     for module in _MODULES
     for name, value in vars(module).items()
-    if getattr(value, "_declared_by", None) is value is not None
+    if isinstance(value, type) and "_rule" in vars(value)
 }
 globals().update(_CLASSES)
 # llm-foundry's three are known by their names only.

@@ -8,7 +8,8 @@ from typing import Any
 from ravine.rules import Expr, Optimizer, option, running, sqrt, where
 
 Total = Callable[..., Expr]
-D, COUNT = running("d0", for_all_groups=True), running(0, for_all_groups=True)
+D = running("d0", for_all_groups=True, is_signed=False, multiplies_lr=True)
+COUNT = running(0, for_all_groups=True)
 D0 = option(1e-6, "The first estimate of the distance.", "(0, inf)", for_all_groups=True)
 GROWTH_RATE = option(float("inf"), "The most by which a step multiplies d.", "[1, inf]", for_all_groups=True)
 _SMALLEST_USUAL_LR = 0.1

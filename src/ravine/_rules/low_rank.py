@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ravine import rules
+from ravine._patterns import first_matches
 from ravine._rules import routing
 from ravine._rules.routing import Group
 from ravine._rules.shared import BETAS, EPS, adam_in_torch
@@ -131,26 +132,24 @@ def _apollos_options(
     return update
 
 
-def _is_target(name: str, target: str) -> bool:
+def _matches(target: str, names: list[str]) -> set[str]:
+    found = {name for name in names if target in name or target in ("all-linear", "all_linear")}
     with contextlib.suppress(re.error):
-        return target in name or target in ("all-linear", "all_linear") or bool(re.fullmatch(target, name))
-    return False
+        found |= first_matches([target], names, "fullmatch").keys()
+    return found
 
 
 def _route(model: nn.Module, options: Mapping[str, Any]) -> list[Group]:
     hidden, targets = routing.stacks_only(routing.hidden_matrices(model)), options.get("target_modules")
     if targets and targets != "all":
         words = (targets if isinstance(targets, str) else " ".join(targets)).replace(",", " ").split()
-        layers = (
-            (name, each)
-            for name, each in model.named_modules()
-            if isinstance(each, nn.Linear) or type(each).__name__ == "Conv1D"
-        )
-        hidden = {
-            each.get_parameter("weight"): ""
-            for name, each in layers
-            if any(_is_target(name, word) for word in words)
+        layers = {
+            name: layer
+            for name, layer in model.named_modules()
+            if isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"
         }
+        names = {name for word in words for name in _matches(word, list(layers))}
+        hidden = {layers[name].get_parameter("weight"): "" for name in names}
         if not hidden:
             raise ValueError(
                 f"target_modules={targets!r} matches no linear layer. Use parts of their names, or "

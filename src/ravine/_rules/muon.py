@@ -75,13 +75,13 @@ def complete(group: Group, written: Group) -> None:
         group[f"adamw_{name}"] = group.pop(name) if name == "betas" else group[name]
     if group["use_muon"]:
         routing.check_matrices(group, written)
-    if group["adamw_lr"] is None:
+    if group["adamw_lr"] is None or "lr" in written:
         return
     if group["use_muon"] and any(param.ndim < 2 for param in group["params"]):
         raise ValueError(
             "adamw_lr needs the vectors in a group with use_muon=False. Pass the module instead."
         )
-    if not group["use_muon"] and "lr" not in written:
+    if not group["use_muon"]:
         group["lr"] = group["adamw_lr"]
         group["decay_base_lr"] = written.get("decay_base_lr", written.get("initial_lr", group["lr"]))
 
@@ -96,6 +96,10 @@ class Muon(
     route=route,
     check=check,
     complete=complete,
+    aliases={
+        "betas": lambda betas, group: {"adamw_betas": betas},
+        "eps": lambda eps, group: {} if group["use_muon"] else {"adamw_eps": eps},
+    },
     weight_decay=0.1,
 ):
     """Muon: steps by the orthogonalised momentum (Jordan et al., 2024).

@@ -56,9 +56,9 @@ def _estimate(
     k: Expr,
     d_coef: Expr = option(1.0, "Multiplies the estimate.", "(0, inf)", for_all_groups=True),
     growth_rate: Expr = distance.GROWTH_RATE,
-    d_max: Expr = running("d0"),
+    d_max: Expr = running("d0", is_signed=False),
     d_numerator: Expr = running(0.0),
-    d_denom: Expr = running(0.0),
+    d_denom: Expr = running(0.0, is_signed=False),
     d_hat: Expr = running(0.0),
 ) -> dict[str, Expr]:
     numerator = total("numerator") + _or_root(beta3, betas) * d_numerator

@@ -51,9 +51,9 @@ def _step(
     factored: bool = option(True, "Keeps a matrix's second moment by row and column."),
     use_bias_correction: bool = option(False, "Warms up as RAdam does."),
     use_stableadamw: bool = option(True, "Damps an update whose root mean square is above 1."),
-    d: Expr = running("d0"),
+    d: Expr = running("d0", is_signed=False, multiplies_lr=True),
     k: Expr = running(1),
-    weight_sum: Expr = running(0.0),
+    weight_sum: Expr = running(0.0, is_signed=False),
 ) -> Expr:
     sampled, scaled = where(x.index() % _STRIDE == 0, d * d / sqrt(d0) * update, 0), d * update
     x.report("numerator", sampled * (x.state("p0", "weights") - x.state("z", "weights")))

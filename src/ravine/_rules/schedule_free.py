@@ -88,7 +88,7 @@ def _advance(
     ),
     k: Expr = running(0),
     train_mode: bool = running(True),
-    weight_sum: Expr = running(0.0),
+    weight_sum: Expr = running(0.0, is_signed=False),
     lr_max: Expr = running(0.0),
     scheduled_lr: Expr = running(0.0),
 ) -> dict[str, Expr]:

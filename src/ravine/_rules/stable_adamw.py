@@ -16,9 +16,14 @@ def _stable_adam(x: Step, update: Expr, betas: tuple[Expr, Expr] = BETAS, eps: E
     return m / (sqrt(v) + eps)
 
 
+def _scaling(decouple_lr: bool, group: dict[str, Any]) -> dict[str, Any]:
+    base = group.get("max_lr") or group.get("decay_base_lr", group["lr"])
+    return {"decay_scaling": "schedule", "decay_base_lr": base} if decouple_lr else {"decay_scaling": "lr"}
+
+
 def _prepare(arguments: dict[str, Any]) -> None:
     if arguments["decouple_lr"]:
-        arguments.update(decay_scaling="schedule", decay_base_lr=arguments["max_lr"] or arguments["lr"])
+        arguments.update(_scaling(True, arguments))
     if arguments["kahan_sum"]:
         arguments["weight_rounding"] = "compensated"
 
@@ -27,8 +32,7 @@ class _Optimi(Reference):
     def read_options(
         self, saved: dict[str, Any], states: Sequence[Any], live: dict[str, Any]
     ) -> dict[str, Any]:
-        decay = saved["weight_decay"] / (saved["max_lr"] if saved["decouple_lr"] else 1)
-        return {"betas": (saved["beta1"], saved["beta2"]), "weight_decay": decay}
+        return {"betas": (saved["beta1"], saved["beta2"]), **_scaling(saved["decouple_lr"], saved)}
 
 
 class StableAdamW(
@@ -43,6 +47,13 @@ class StableAdamW(
         "kahan_sum": option(False, 'Means weight_rounding="compensated".', may_be_none=True),
     },
     prepare=_prepare,
+    aliases={
+        "beta1": lambda beta, group: {"betas": (beta, group["betas"][1])},
+        "beta2": lambda beta, group: {"betas": (group["betas"][0], beta)},
+        "max_lr": lambda lr, group: {"decay_base_lr": lr} if lr else {},
+        "decouple_lr": _scaling,
+        "kahan_sum": lambda is_on, group: {"weight_rounding": "compensated" if is_on else "stochastic"},
+    },
     reference=_Optimi(
         "optimi's StableAdamW",
         "optimi.StableAdamW",

@@ -9,16 +9,16 @@ A transform takes `x`, which is one parameter's step, and the update so far, whi
 returns the new update. The last one's result, with the weight decay, is multiplied by the lr and subtracted.
 """
 
-from ravine._engine.batches import MatrixState
-from ravine._engine.matrices import matrices_of
-from ravine._expressions.expr import Expr, where
-from ravine._expressions.functions import at_least, at_most, atan2, average, exp, log, sign, sqrt, tanh
+from ravine._compiler.expr import Expr, where
+from ravine._compiler.functions import at_least, at_most, atan2, average, exp, log, sign, sqrt, tanh
 from ravine._optimizer.declarations import option, running, switch
-from ravine._optimizer.peers.reference import Reference
-from ravine.rules._classes import Optimizer, optimizer
-from ravine.rules._step import Step
-from ravine.rules._sums import mean, norm, rms, total
-from ravine.rules._transforms import cautious, decoupled_decay, l2_decay, maximize, scale_by_adam
+from ravine._optimizer.language.step import Step
+from ravine._optimizer.language.sums import mean, norm, rms, total
+from ravine._optimizer.language.transforms import cautious, decoupled_decay, l2_decay, maximize, scale_by_adam
+from ravine._optimizer.optimizer import Optimizer, optimizer
+from ravine._optimizer.reference import Reference
+from ravine._runtime.batches import MatrixState
+from ravine._runtime.matrices import matrices_of
 
 __all__ = [
     "Expr",

@@ -13,8 +13,8 @@ from ravine._advice.doctor.recorder import Recorder
 from ravine._advice.doctor.report import Report
 from ravine._advice.doctor.settings import read_settings
 from ravine._advice.doctor.trends import Trends
-from ravine._engine.named import stored
-from ravine._engine.sharding import is_sharded, local
+from ravine._distributed.sharding import is_sharded, local
+from ravine._runtime.saved_form import packed
 
 
 class Examination:
@@ -76,7 +76,7 @@ class Examination:
         return [
             probe.layer.name
             for probe in self._recorder.sampler.probes
-            if not all(map(_is_finite, (probe.param, *stored(states.get(probe.param, {})).values())))
+            if not all(map(_is_finite, (probe.param, *packed(states.get(probe.param, {})).values())))
         ]
 
 

@@ -14,7 +14,7 @@ from ravine._advice.doctor.history import Floats, History, Layer, summarise
 from ravine._advice.doctor.norms import NormReader, Reading
 from ravine._advice.doctor.replay import Replay, Replayer
 from ravine._advice.doctor.sampling import Probe, Sampler, sum_over
-from ravine._engine.layout import dtype_name
+from ravine._runtime.layout import dtype_name
 
 # Sampled steps thin out as the run goes on: a million steps leave about 130 samples.
 SHORTEST_INTERVAL, STEPS_PER_INTERVAL = 8, 12

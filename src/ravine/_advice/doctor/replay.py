@@ -10,10 +10,12 @@ from torch.optim import Optimizer
 
 from ravine._advice.doctor.history import Replayed
 from ravine._advice.doctor.sampling import Probe
-from ravine._engine import named, state
-from ravine._engine.sharding import is_sharded
-from ravine._expressions.expr import Space
-from ravine._optimizer.base import RuleOptimizer
+from ravine._compiler.expr import Space
+from ravine._distributed.sharding import is_sharded
+from ravine._optimizer.optimizer import RuleOptimizer
+from ravine._optimizer.steps import step_alone
+from ravine._runtime.saved_form import others, packed
+from ravine._runtime.store import decoded
 
 FIRST_REPLAY, SHORTEST_WAIT, STEPS_PER_WAIT = 8, 256, 8
 SLICE_SIZE, LARGEST_WHOLE, MODEL_PER_WHOLE = 2**13, 2**20, 64
@@ -32,14 +34,14 @@ class Replay:
     def __init__(self, optimizer: RuleOptimizer, probe: Probe, rows: int | None) -> None:
         param = probe.param
         self._optimizer, self._probe, self._rows = optimizer, probe, rows
-        self._group_index = optimizer._place(param)[0]
-        self._group = optimizer._plain(optimizer.param_groups[self._group_index]) | {"max_grad_norm": None}
-        layout = optimizer._layout(self._part(param), self._group)
-        self._uses_torch_code = any(stage.transforms for stage in layout.program.stages)
-        own = named.stored(optimizer.state[param])
-        arrays = {name: self._part(own[name]) for name in own.keys() - {"step", *state.others(own, layout)}}
-        decoded = state.decoded(arrays, layout, layout.precision)
-        self._state = {"step": int(own["step"])} | {name: _wide(value) for name, value in decoded.items()}
+        self._live_group, rule = optimizer._group_of(param), optimizer._rule
+        self._group = rule.plain(self._live_group) | {"max_grad_norm": None}
+        layout = rule.layout(self._part(param), self._group)
+        self._uses_torch_code = layout.program.has_transforms
+        saved = packed(optimizer.state[param])
+        saved = {key: self._part(saved[key]) for key in saved.keys() - {"step", *others(saved, layout)}}
+        self._state: dict[str, Any] = {name: _wide(decoded(saved, name, layout)) for name in layout.states}
+        self._state["step"] = int(optimizer.state[param]["step"])
         self._before = _wide(self._part(param))
         self._grad = _wide(self._part(param.grad)) * _clip_factor(optimizer)
         self._expected: Tensor | None = None
@@ -48,16 +50,11 @@ class Replay:
         return tensor if self._rows is None else tensor.detach()[: self._rows]
 
     def _run_reference(self) -> Tensor:
-        optimizer, weight = self._optimizer, self._before.clone()
-        weight.grad = self._grad
-        # The rule's own class, so that what a subclass adds or breaks counts as a difference.
+        rule, weight = self._optimizer._rule, self._before.clone()
+        weight.grad, moved_on = self._grad, rule.plain(self._live_group)
         group = self._group | {"backend": "eager", "state_format": "auto"}
-        reference: Any = optimizer._declared_by._alone(optimizer.defaults, group, weight, self._state)
-        # Prodigy's d and the like come from all tensors together, so the reference is told them.
-        moved_on = optimizer._plain(optimizer.param_groups[self._group_index])
-        running = {name: moved_on[name] for name in optimizer._running}
-        reference._combine = lambda settings, totals: {0: running}
-        reference._step_all()
+        # Running values come from all tensors together, so the reference is told them.
+        step_alone(rule, group, weight, self._state, {name: moved_on[name] for name in rule.running})
         return weight
 
     def compare(self, step: int) -> Replayed | None:
@@ -125,7 +122,8 @@ class Replayer:
             and not probe.param.grad.is_sparse
             and not probe.param.is_complex()
             and "step" in optimizer.state.get(probe.param, ())
-            and not _keeps_matrix_state(optimizer, probe.param)
+            # A basis that is found in fp64 may be another, and no less right.
+            and not optimizer._layout(probe.param).program.has_matrix_state
         ]
         # Matrices come first: they hold most weights, and only they have quantized state.
         stepping.sort(key=lambda probe: not probe.layer.is_matrix)
@@ -138,19 +136,12 @@ class Replayer:
         return None
 
 
-def _keeps_matrix_state(optimizer: RuleOptimizer, param: Tensor) -> bool:
-    """A basis that is found in fp64 may be another, and no less right."""
-    return optimizer._layout(
-        param, optimizer.param_groups[optimizer._place(param)[0]]
-    ).program.has_matrix_state
-
-
 def _rows_to_replay(optimizer: RuleOptimizer, probe: Probe) -> int | None:
     """None where only the whole tensor will do."""
     if probe.layer.size <= SLICE_SIZE or probe.sharded:
         return None
-    group = optimizer.param_groups[optimizer._place(probe.param)[0]] | {"max_grad_norm": None}
-    program = optimizer._layout(probe.param, group).program
+    group = optimizer._group_of(probe.param) | {"max_grad_norm": None}
+    program = optimizer._rule.layout(probe.param, group).program
     has_sums_of_its_own = not set(program.scratch) <= set(program.reports.values()) or any(
         array.space is not Space.ELEMENTS for array in program.arrays
     )

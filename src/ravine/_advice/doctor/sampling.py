@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ravine import _torch
 from ravine._advice.doctor.history import Floats, Layer
-from ravine._engine.sharding import Sharding, is_sharded, local, local_gradients
+from ravine._distributed.sharding import Sharding, is_sharded, local, local_gradients
 
 FEWEST_ELEMENTS, MOST_ELEMENTS, ELEMENTS_PER_SAMPLE = 64, 512, 32
 # On a CPU, reading a larger gradient on every step would cost too much, so its norm is estimated.

@@ -8,12 +8,12 @@ from ravine._advice.translation.measure import Measured
 from ravine._advice.translation.source import Source, family_of
 from ravine._advice.translation.targets import Setting, rounded
 from ravine._advice.translation.translator import Translator, find_target, schedule_advice
+from ravine._config.block import BlockTool
+from ravine._config.flat import FlatTool
 from ravine._config.names import NATIVE, is_ravines, spelling
 from ravine._config.recipes import Recipe, rule_defaults
 from ravine._config.sections import list_sections
-from ravine._config.tools.base import Tool, TrainingConfig
-from ravine._config.tools.block import BlockTool
-from ravine._config.tools.flat import FlatTool
+from ravine._config.tool import Tool, TrainingConfig
 from ravine._optimizer.options import POSITIVE, optional
 from ravine._optimizer.registry import fold
 

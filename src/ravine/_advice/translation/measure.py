@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ravine._optimizer.base import RuleOptimizer
+from ravine._optimizer.optimizer import RuleOptimizer
 
 # Before this, Adam's averages show little but the first gradients.
 SETTLED_STEPS = 30

@@ -107,9 +107,9 @@ def translate(optimizer: Optimizer, to: str, *, batch_ratio: float = 1.0) -> Tra
         notes.append(f"The optimizer has run under {SETTLED_STEPS} steps, so its update size is an estimate.")
     if any(each != options[0] for each in options):
         notes.append("The groups differ and these are the largest one's options: pass .groups to create.")
-        if target.rule._route:
+        if target.rule._rule.route:
             notes[-1] += " It cannot tell embeddings and the output layer in them: give those " + (
-                "use_muon=False." if target.rule._kind == "muon" else "use_adamw=True."
+                "use_muon=False." if target.rule._rule.kind == "muon" else "use_adamw=True."
             )
     if any(each["lr"] != options[0]["lr"] for each in options):
         warnings.warn(notes[-1], stacklevel=2)
@@ -146,7 +146,7 @@ class Translator:
         lr, origin = adamw_lr(source)
         if source.family != "adam":
             origin = f"AdamW's lr {lr:.3g} (from {origin})"
-        propose = with_projection if "rank" in target.rule._options else TARGETS[family]
+        propose = with_projection if "rank" in target.rule._rule.parsers else TARGETS[family]
         return cls(source, target, propose(source, lr * scale, origin + scaling), scale)
 
     def settings(self) -> dict[str, Setting]:

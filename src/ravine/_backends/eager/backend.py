@@ -14,8 +14,8 @@ from ravine._backends.eager.operations import LARGEST_SERIAL_SUM, OPERATIONS, WR
 from ravine._backends.eager.schedule import instructions, operations
 from ravine._backends.interface import Active, Array, Launch, Scalar, Tensors
 from ravine._backends.rewriting import without_shorts
-from ravine._expressions.expr import Kind, is_4_bit, tensor_dtype
-from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Grid, Instruction, Kernel
+from ravine._compiler.expr import Kind, is_4_bit, tensor_dtype
+from ravine._compiler.kernel import BLOCK_OPERATIONS, Access, Grid, Instruction, Kernel
 
 # A CPU chunk stays in cache from one operation to the next; elsewhere launches cost more than memory.
 _CPU_LIMITS = Limits(chunk=1 << 19, packed=LARGEST_SERIAL_SUM)

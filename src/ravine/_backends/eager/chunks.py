@@ -16,7 +16,7 @@ from torch import Tensor
 from ravine import _torch
 from ravine._backends.devices import Uploads
 from ravine._backends.interface import Array
-from ravine._expressions.kernel import Access, Grid, Kernel, Operand
+from ravine._compiler.kernel import Access, Grid, Kernel, Operand
 
 _SHORTEST_PADDED = 64  # a multiple of every block size
 

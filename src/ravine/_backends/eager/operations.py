@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ravine._expressions.kernel import Access
+from ravine._compiler.kernel import Access
 
 _SUMMED_DIMS = {Access.TENSOR: (1, 2, 3, 4), Access.ROW: (3, 4), Access.COLUMN: (2,)}
 _RUN = 512

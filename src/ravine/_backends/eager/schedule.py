@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ravine._backends.eager.operations import VIEWS, WRITERS
-from ravine._expressions.expr import Kind
-from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel, Operand
+from ravine._compiler.expr import Kind
+from ravine._compiler.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel, Operand
 
 
 class Operation(NamedTuple):

@@ -19,8 +19,8 @@ from ravine._backends.llvm.transposing import Mover, mover_text, shuffled_taps
 from ravine._backends.rewriting import contracted
 from ravine._backends.tables import Field, Run, TableBackend, Tables
 from ravine._backends.tiles import SHORTEST_ROW, Tile
-from ravine._expressions.expr import BITS
-from ravine._expressions.kernel import Kernel
+from ravine._compiler.expr import BITS
+from ravine._compiler.kernel import Kernel
 
 _POSITIONS_PER_THREAD = 1 << 15
 # A thread takes tiles for about this many positions at once. Its prefetches run on from one into the next,

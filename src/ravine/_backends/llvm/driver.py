@@ -7,8 +7,8 @@ from ravine._backends.llvm.span import span_text
 from ravine._backends.llvm.transposing import BUFFERED, Mover
 from ravine._backends.tables import Field
 from ravine._backends.tiles import Tile
-from ravine._expressions.expr import BITS
-from ravine._expressions.kernel import Access, Kernel
+from ravine._compiler.expr import BITS
+from ravine._compiler.kernel import Access, Kernel
 
 _ROWS_AHEAD, _COLUMNS_AHEAD = 8, 64
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from ravine._backends.llvm.builder import Builder, Value, constant
 from ravine._backends.llvm.shuffles import deinterleaved, interleaved
-from ravine._expressions.expr import BITS, Kind, is_4_bit
-from ravine._expressions.kernel import Access, Kernel, Operand
+from ravine._compiler.expr import BITS, Kind, is_4_bit
+from ravine._compiler.kernel import Access, Kernel, Operand
 
 _NATIVE_FLOATS = {"float32": "float", "float16": "half"}
 _PREFETCH_BYTES = 2048

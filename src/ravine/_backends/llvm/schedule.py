@@ -5,7 +5,7 @@ of blocks takes turns: their scales as one vector, then a loop over their elemen
 scales as one vector, and so on.
 """
 
-from ravine._expressions.kernel import BLOCK_OPERATIONS, Kernel, Level
+from ravine._compiler.kernel import BLOCK_OPERATIONS, Kernel, Level
 
 BEFORE_THE_LOOPS = -1
 

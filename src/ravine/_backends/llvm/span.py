@@ -9,7 +9,7 @@ from ravine._backends.llvm.memory import Memory
 from ravine._backends.llvm.operations import TYPES, operation
 from ravine._backends.llvm.schedule import BEFORE_THE_LOOPS, Schedule
 from ravine._backends.llvm.shuffles import reduced
-from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel, Level
+from ravine._compiler.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel, Level
 
 # Blocks in a group. More hide more of the wait between phases, but are wasted on a row that ends sooner.
 _GROUP, _GROUP_IN_ROWS, _GROUP_IN_SHORT_ROWS = 32, 16, 2

@@ -7,8 +7,8 @@ tips a rounding to the next code, or gives a block another scale and with it oth
 import torch
 from torch import Tensor
 
-from ravine._expressions.expr import is_4_bit
-from ravine._expressions.kernel import Operand
+from ravine._compiler.expr import is_4_bit
+from ravine._compiler.kernel import Operand
 
 _TOLERANCE = 1e-5  # of a value plus the median, since terms may cancel
 _SUM_TOLERANCE = 1e-4  # of the largest sum, since the order of addition differs

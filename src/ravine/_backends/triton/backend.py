@@ -13,7 +13,7 @@ from ravine._backends.triton import build, trial
 from ravine._backends.triton.launch import TableRun
 from ravine._backends.triton.source import Tuning
 from ravine._backends.triton.variant import Variant, widest_tile
-from ravine._expressions.kernel import Kernel
+from ravine._compiler.kernel import Kernel
 
 _OLDEST_TRITON = (3, 6)
 

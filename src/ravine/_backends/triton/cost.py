@@ -14,8 +14,8 @@ from triton.backends.nvidia.compiler import get_ptxas
 from ravine._backends.triton import build, sass
 from ravine._backends.triton.source import Tuning
 from ravine._backends.triton.variant import Variant
-from ravine._expressions.expr import BITS
-from ravine._expressions.kernel import Grid, Kernel
+from ravine._compiler.expr import BITS
+from ravine._compiler.kernel import Grid, Kernel
 
 _OLDEST = 75  # that nvdisasm reads
 

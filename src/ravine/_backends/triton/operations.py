@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ravine._expressions.kernel import Instruction
+from ravine._compiler.kernel import Instruction
 
 # bf16 is widened and narrowed as an integer: the interpreter's conversions differ from a GPU's.
 POINTEES = {

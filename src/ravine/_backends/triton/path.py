@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ravine._backends.triton import words
 from ravine._backends.triton.operations import POINTEES, expression, narrowed, widened
-from ravine._expressions.expr import BITS, is_4_bit
-from ravine._expressions.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel
+from ravine._compiler.expr import BITS, is_4_bit
+from ravine._compiler.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel
 
 VECTOR = 8  # neighbours that a thread takes: 128 bits of bf16
 UNIFORM, _BY_COLUMN, _BY_ELEMENT = range(3)

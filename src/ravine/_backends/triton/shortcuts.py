@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 from ravine._backends.rewriting import Code, contracted, rewritten, without_shorts
-from ravine._expressions.expr import lift
-from ravine._expressions.kernel import Instruction, Kernel, Level
+from ravine._compiler.expr import lift
+from ravine._compiler.kernel import Instruction, Kernel, Level
 
 _ROOT_OF_SMALLEST_NORMAL = 2.0**-63
 

@@ -24,7 +24,7 @@ from ravine._backends.triton.path import (
     vectors,
 )
 from ravine._backends.triton.shortcuts import lowered
-from ravine._expressions.kernel import Kernel
+from ravine._compiler.kernel import Kernel
 
 # Patches with several rows work a column's values out once, and keep its sum in a register.
 STRIP = 256

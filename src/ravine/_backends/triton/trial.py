@@ -13,7 +13,7 @@ from ravine._backends.interface import Active, Backend, BackendUnavailableError,
 from ravine._backends.triton.agreement import nearer, suspects
 from ravine._backends.triton.path import VECTOR
 from ravine._backends.triton.variant import Variant
-from ravine._expressions.kernel import Access, Grid, Kernel
+from ravine._compiler.kernel import Access, Grid, Kernel
 
 _CPU = torch.device("cpu")
 _MARGIN = 32  # entries around each tensor, which must not change

@@ -7,7 +7,7 @@ from ravine._backends.tables import Field, Tables
 from ravine._backends.tiles import cut
 from ravine._backends.triton.path import VECTOR
 from ravine._backends.triton.source import STRIP, Tuning, patch_widths, run_length, source
-from ravine._expressions.kernel import Grid, Kernel
+from ravine._compiler.kernel import Grid, Kernel
 
 
 def widest_tile(kernel: Kernel, tuning: Tuning) -> int:

@@ -6,7 +6,7 @@ Left to itself, Triton lays each dtype out in its own way and moves values throu
 from collections.abc import Iterator
 
 from ravine._backends.triton.operations import AS_FLOAT, narrowed, widened
-from ravine._expressions.expr import BITS
+from ravine._compiler.expr import BITS
 
 Shape = tuple[int, int, int]  # rows, runs, and what a run has
 VECTOR_WORDS = 4

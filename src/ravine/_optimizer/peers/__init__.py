@@ -1,1 +1,1 @@
-"""Other packages' checkpoints, in and out. `table.py` lists them."""
+"""Other packages' checkpoints, in and out. `_compat` and the rules describe them."""

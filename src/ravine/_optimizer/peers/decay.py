@@ -6,7 +6,7 @@ torch's takes `lr * weight_decay` of a weight in a step; Composer's takes `lr / 
 import math
 import warnings
 
-from ravine._optimizer.peers.reference import Reference
+from ravine._optimizer.reference import Reference
 from ravine._optimizer.settings import Group
 
 # Composer warns of a weight_decay of this or more, and torch's AdamW is seldom given less.
@@ -16,15 +16,15 @@ _SMALLEST_USUAL_SHRINK = 1e-7
 
 def _is_scheduled(peer: Reference, saved: Group, live: Group, base: float) -> bool:
     """Where the keys do not say, the live optimizer does. A reading that looks wrong is warned of."""
-    decay, own = float(saved["weight_decay"]), float(live["weight_decay"])
+    decay, given = float(saved["weight_decay"]), float(live["weight_decay"])
     is_live_scheduled: bool = live["decay_scaling"] == "schedule"
-    is_same = math.isclose(decay, own)
+    is_same = math.isclose(decay, given)
     if not saved.get("decoupled_weight_decay", True):
         return False
     # Composer and llm-foundry always save `initial_lr`. lion-pytorch has both conventions, and saves neither.
     if "initial_lr" not in saved and not (peer.rules == "Lion" and (is_same or decay < _BORDER)):
         return False
-    if not is_same and math.isclose(*((decay * base, own) if is_live_scheduled else (decay, own * base))):
+    if not is_same and math.isclose(*((decay * base, given) if is_live_scheduled else (decay, given * base))):
         return not is_live_scheduled  # The live optimizer was given this very decay, converted.
     if is_live_scheduled:
         is_usual = decay < _BORDER

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from ravine._engine import sharding
-from ravine._engine.state import StateDict
-from ravine._optimizer.described import DescribedOptimizer
+from ravine._distributed import sharding
 from ravine._optimizer.options import one_of, optional
 from ravine._optimizer.peers.decay import write_decay
-from ravine._optimizer.peers.reference import Reference
-from ravine._optimizer.peers.table import PEERS, TARGETS
-from ravine._optimizer.settings import COMMON_OPTIONS, Group, GroupSettings
+from ravine._optimizer.reference import PEERS, TARGETS, Reference
+from ravine._optimizer.rule import Rule
+from ravine._optimizer.settings import COMMON_OPTIONS, Group
+from ravine._runtime.saved_form import StateDict
 
 # These say how values are stored or are converted elsewhere, so a reference need not have them.
 _NOT_MATHS = ("state_format", "weight_rounding", "backend", "offload", "decay_scaling", "decay_base_lr")
@@ -33,22 +33,20 @@ def _check_options(peer: Reference, options: Group, first: Group) -> None:
                 )
 
 
-def _groups(optimizer: DescribedOptimizer, peer: Reference, scaling: str | None) -> list[tuple[Group, Group]]:
-    """Each group's options with the peer's kind of decay, and the group to save."""
-    parsers, result, first = optimizer._parsers(), [], None
-    for live, packed in zip(optimizer.param_groups, optimizer.state_dict()["param_groups"], strict=True):
-        live = optimizer._plain(live)
-        values = GroupSettings(parsers, optimizer._switches).read(live).values
+def exported_groups(rule: Rule, optimizer: Optimizer, peer: Reference, scaling: str | None) -> list[Group]:
+    result, first = [], None
+    for packed, live in zip(optimizer.state_dict()["param_groups"], optimizer.param_groups, strict=True):
+        values = rule.settings().read(live := rule.plain(live)).values
         group = live | values
         group |= write_decay(peer, group, optimizer.defaults, scaling)
         first = first or group
         states = (optimizer.state.get(param, {}) for param in live["params"])
-        started = [{**own, "step": int(own["step"])} for own in states if own.get("step")]
+        started = [{**state, "step": int(state["step"])} for state in states if state.get("step")]
         changes = peer.write_options(group, started)
         _check_options(peer, {name: group[name] for name in values}, first)
         tags = {key: group[key] for key in group if key not in values and key not in optimizer.defaults}
         saved = {name: group.get(name) for name in peer.keys("options", "optional")} | dict(peer.inert)
-        result.append((group, copy.deepcopy(saved | tags | changes | {"params": packed["params"]})))
+        result.append(copy.deepcopy(tags | saved | changes | {"params": packed["params"]}))
     return result
 
 
@@ -56,54 +54,54 @@ def _whole(value: Any) -> Any:
     return value.full_tensor() if sharding.is_sharded(value) else value
 
 
-def _state(optimizer: DescribedOptimizer, peer: Reference, param: Tensor, group: Group) -> StateDict:
-    if not optimizer.state.get(param, {}).get("step"):
-        return peer.fresh_state(param, group)
-    own, weight = optimizer._decoded_state(param), param.detach()
+@torch.no_grad()
+def exported_state(rule: Rule, peer: Reference, state: StateDict, param: Tensor, group: Group) -> StateDict:
+    state, weight = rule.decoded(state, param, group), param.detach()
     if not peer.is_shardable:
-        own, weight = {name: _whole(value) for name, value in own.items()}, _whole(weight)
+        state, weight = {name: _whole(value) for name, value in state.items()}, _whole(weight)
     if not peer.is_wide:
-        own |= {name: own[name].to(param.dtype) for name in peer.keys("state") if name in own}
-    own = peer.write_state(own, weight, group)
-    counts = {"int": {"step": own["step"]}, "tensor": {"step": torch.tensor(float(own["step"]))}}
-    kept = {name: own[name] for name in peer.keys("state", "marks") if name in own}
+        state |= {name: state[name].to(param.dtype) for name in peer.keys("state") if name in state}
+    state = peer.write_state(state, weight, group)
+    counts = {"int": {"step": state["step"]}, "tensor": {"step": torch.tensor(float(state["step"]))}}
+    kept = {name: state[name] for name in peer.keys("state", "marks") if name in state}
     return counts.get(peer.step or "", {}) | kept
 
 
-def _export_to(optimizer: DescribedOptimizer, peer: Reference, scaling: str | None) -> dict[str, Any]:
-    pairs = _groups(optimizer, peer, scaling)
-    states = [
-        {
-            key: own
-            for key, param in zip(saved["params"], group["params"], strict=True)
-            if (own := _state(optimizer, peer, param, group))
-        }
-        for group, saved in pairs
-    ]
-    groups = [saved for _, saved in pairs]
-    if divergence := peer.divergence(groups, [list(own.values()) for own in states]):
+def _export_to(rule: Rule, optimizer: Optimizer, peer: Reference, scaling: str | None) -> dict[str, Any]:
+    groups, states = exported_groups(rule, optimizer, peer, scaling), dict[Any, StateDict]()
+    for live, saved in zip(map(rule.plain, optimizer.param_groups), groups, strict=True):
+        for key, param in zip(saved["params"], live["params"], strict=True):
+            is_started = (state := optimizer.state.get(param, {})).get("step")
+            state = (
+                exported_state(rule, peer, state, param, live)
+                if is_started
+                else peer.fresh_state(param, live)
+            )
+            states |= {key: state} if state else {}
+    by_group = [[states[key] for key in group["params"] if key in states] for group in groups]
+    if divergence := peer.divergence(groups, by_group):
         raise ValueError(divergence)
-    return {"state": {key: own for part in states for key, own in part.items()}, "param_groups": groups}
+    return {"state": states, "param_groups": groups}
 
 
-@torch.no_grad()
-def export(optimizer: DescribedOptimizer, decay_scaling: str | None, to: str | None) -> dict[str, Any]:
-    scaling = optional(COMMON_OPTIONS["decay_scaling"])("decay_scaling", decay_scaling)
+def export_peers(rule: Rule, to: str | None) -> list[Reference]:
     if to is None:
-        peers = [peer for peer in PEERS if peer.is_exported and peer.keys("rules")[:1] == [optimizer._name]]
+        peers = [peer for peer in PEERS if peer.is_exported and peer.keys("rules")[:1] == [rule.name]]
+        lacking = f"ravine exports its {rule.name} to no other package. Save state_dict() instead."
     else:
-        peers = [
-            peer for peer in TARGETS[one_of(*TARGETS)("to", to)] if optimizer._name in peer.keys("rules")
-        ]
-    refusals = []
-    for peer in peers:
+        package = one_of(*TARGETS)("to", to)
+        peers = [x for x in PEERS if x.path.startswith(f"{package}.") and rule.name in x.keys("rules")]
+        lacking = f"ravine exports no {rule.name} to {package}."
+    if not peers:
+        raise ValueError(lacking)
+    return peers
+
+
+def export(rule: Rule, optimizer: Optimizer, decay_scaling: str | None, to: str | None) -> dict[str, Any]:
+    scaling, refusals = optional(COMMON_OPTIONS["decay_scaling"])("decay_scaling", decay_scaling), []
+    for peer in export_peers(rule, to):
         try:
-            return _export_to(optimizer, peer, scaling)
+            return _export_to(rule, optimizer, peer, scaling)
         except ValueError as reason:
             refusals.append(f"{peer.name} could not continue from this state: {reason}")
-    lacking = (
-        f"ravine exports no {optimizer._name} to {to}."
-        if to
-        else f"ravine exports its {optimizer._name} to no other package. Save state_dict() instead."
-    )
-    raise ValueError("\n".join(refusals) or lacking)
+    raise ValueError("\n".join(refusals))

@@ -3,26 +3,21 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ravine._engine.state import StateDict
-from ravine._optimizer.peers.bitsandbytes import NESTED
-from ravine._optimizer.peers.reference import Reference
-from ravine._optimizer.peers.table import PEERS
+from ravine._optimizer.reference import FEATURES, NESTING_KEYS, PEERS, Reference
 from ravine._optimizer.settings import IMPLEMENTATION_OPTIONS, Group
+from ravine._runtime.saved_form import StateDict
 
 # What schedulers add to groups.
 _SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr", "lr_scale"}
-_FEATURES = {
-    "unorm_vec": "the cap on the update's norm of its LAMB and LARS, which are other rules",
-    "gnorm_vec": "percentile_clipping",
-    "max1": "block_wise=False",
-    "exp_avg::quantized": "compress_state_dict; save it again without",
-}
 
 
 def flattened(saved: Mapping[str, Any]) -> StateDict:
-    """One parameter's saved state, without bitsandbytes' nesting and without SGD's None."""
-    merged = {**saved, **saved.get(NESTED, {})}
-    return {key: value for key, value in merged.items() if key != NESTED and value is not None}
+    """One parameter's saved state, without nesting and without SGD's None."""
+    merged = {
+        **saved,
+        **{key: value for outer in NESTING_KEYS for key, value in saved.get(outer, {}).items()},
+    }
+    return {key: value for key, value in merged.items() if key not in NESTING_KEYS and value is not None}
 
 
 def _is_label(value: Any) -> bool:
@@ -35,20 +30,20 @@ def _unexplained(peer: Reference, group_keys: set[str], state_keys: set[str]) ->
 
 
 def recognise(
-    rule: str, groups: Sequence[Group], states: Sequence[StateDict], own_keys: Collection[str]
+    rule: str, groups: Sequence[Group], states: Sequence[StateDict], tags: Collection[str]
 ) -> Reference:
-    """The peer that saved this, if `rule` can continue it. `own_keys` are the user's own tags on groups.
+    """The peer that saved this, if `rule` can continue it. `tags` are the user's own tags on groups.
 
     Any other key that is not the peer's may be an option of some relative of it, and so is refused.
     """
     group_keys = {key for group in groups for key, value in group.items() if not _is_label(value)}
-    group_keys -= {"params", *own_keys, *_SCHEDULERS, *IMPLEMENTATION_OPTIONS}
-    state_keys = {key for own in states for key in own}
+    group_keys -= {"params", *tags, *_SCHEDULERS, *IMPLEMENTATION_OPTIONS}
+    state_keys = {key for state in states for key in state}
     candidates = [
         peer
         for peer in PEERS
         if all(group.keys() >= set(peer.keys("options")) for group in groups)
-        and all(own.keys() >= set(peer.keys("marks")) for own in states)
+        and all(state.keys() >= set(peer.keys("marks")) for state in states)
         and peer.matches(groups)
     ]
 
@@ -62,7 +57,7 @@ def recognise(
     extra = _unexplained(peer, group_keys, state_keys) if peer else []
     if extra and (marked := [p for p in lacking if states or not p.marks]):
         peer, extra = marked[0], []
-    features = [_FEATURES[key] for key in extra if key in _FEATURES]
+    features = [FEATURES[key] for key in extra if key in FEATURES]
 
     if peer and rule in peer.keys("rules") and not extra:
         return peer

@@ -1,0 +1,1 @@
+"""torch's optimizers, and its wrappers around an optimizer or a model."""

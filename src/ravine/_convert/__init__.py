@@ -1,0 +1,1 @@
+"""`ravine convert`: rewrites a saved optimizer for another package or state format."""

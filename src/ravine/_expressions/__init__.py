@@ -1,1 +1,0 @@
-"""The notation in which rules and storage formats are written, and the kernels made from it."""

@@ -1,1 +1,0 @@
-"""How weights and state are stored, written in the same notation as the rules."""

@@ -1,0 +1,1 @@
+"""What `ravine.rules` offers to a transform."""
