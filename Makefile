@@ -4,11 +4,13 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+# Their dependencies, such as torchvision, are not needed and do not fit every build of torch.
+WITHOUT_DEPENDENCIES := --no-deps --ignore-requires-python timm==1.0.32 emerging-optimizers==0.3.0 galore-torch==1.0 apollo-torch==1.0.3
 
 # These pin versions that conflict with each other's, so each has an environment of its own.
 TRAINERS := axolotl composer llamafactory opennmt ppo torchtune
 
-.PHONY: demo test test-all test-trainers $(TRAINERS:%=test-%) test-tutorials lint docs generated bench gpu-check
+.PHONY: demo test test-all test-trainers $(TRAINERS:%=test-%) test-kohya test-newest-torch test-tutorials lint docs generated bench gpu-check
 .PRECIOUS: .venv-%/ready
 
 demo: .venv/runtime
@@ -27,6 +29,18 @@ test-trainers: $(TRAINERS:%=test-%)
 
 $(TRAINERS:%=test-%): test-%: .venv-%/ready
 	OMP_NUM_THREADS=1 .venv-$*/bin/pytest -q tests/trainers/test_$*.py
+
+# KOHYA is a checkout of sd-scripts, and PYTHON that of an environment which has its requirements and ravine's.
+test-kohya:
+	KOHYA=$(KOHYA) PYTHONPATH=src $(PYTHON) -m pytest -q tests/trainers/test_kohya.py
+
+# What `pip install` gives today, a CUDA build of several gigabytes. These tests depend most on its version.
+test-newest-torch:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --upgrade torch
+	grep -v ^triton requirements-dev.txt | .venv-newest/bin/pip install --quiet --requirement /dev/stdin --editable .
+	.venv-newest/bin/pip install --quiet $(WITHOUT_DEPENDENCIES)
+	$(subst $(BIN),.venv-newest/bin,$(PYTEST)) $(addprefix tests/,contract checkpoints distributed engine fusion rules)
 
 # Two of them download a small pretrained model.
 test-tutorials: .venv/development
@@ -61,10 +75,9 @@ gpu-check:
 	$(PIP) --constraint requirements-dev.txt --editable .
 	touch $@
 
-# The last four's dependencies, such as torchvision, are not needed and do not fit every build of torch.
 .venv/development: .venv/runtime requirements-dev.txt
 	$(PIP) --requirement requirements-dev.txt
-	$(PIP) --no-deps --ignore-requires-python timm==1.0.32 emerging-optimizers==0.3.0 galore-torch==1.0 apollo-torch==1.0.3
+	$(PIP) $(WITHOUT_DEPENDENCIES)
 	touch $@
 
 # The trainers pin another torch or need a GPU's packages, so they go in last and without their dependencies.

@@ -20,6 +20,7 @@ from sharded_model import (
     low_precision_storage,
     mesh,
     train,
+    whole,
     whole_state,
 )
 from table import RULES, assert_equal, params_of, weights
@@ -61,11 +62,11 @@ def _first_half(rule, storage, how, folder, is_full):
     model, optimizer = build(rule, storage, how)
     train(optimizer, range(HALFWAY))
     if is_full:
-        whole = get_state_dict(
+        full = get_state_dict(
             model, optimizer, options=StateDictOptions(full_state_dict=True, cpu_offload=True)
         )
         if dist.get_rank() == 0:
-            torch.save(whole, folder / "full.pt")
+            torch.save(full, folder / "full.pt")
     else:
         save(model, optimizer, folder)
     return snapshot(optimizer)
@@ -74,10 +75,10 @@ def _first_half(rule, storage, how, folder, is_full):
 def _second_half(rule, storage, how, folder, is_full):
     model, optimizer = build(rule, storage, how)
     if is_full:
-        whole = torch.load(folder / "full.pt", weights_only=True) if dist.get_rank() == 0 else ({}, {})
+        full = torch.load(folder / "full.pt", weights_only=True) if dist.get_rank() == 0 else ({}, {})
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-        set_model_state_dict(model, whole[0], options=options)
-        set_optimizer_state_dict(model, optimizer, whole[1], options=options)
+        set_model_state_dict(model, full[0], options=options)
+        set_optimizer_state_dict(model, optimizer, full[1], options=options)
     else:
         load(model, optimizer, folder)
     loaded = copy.deepcopy(snapshot(optimizer))
@@ -216,3 +217,37 @@ def _without_blocks_in_its_rows():
 
 def test_state_whose_blocks_would_cross_shards_is_kept_in_floats(ranks):
     ranks[2].run(_without_blocks_in_its_rows)
+
+
+def _after_eval(rule, storage, options, folder):
+    options, runs = StateDictOptions(**options), [build(rule, storage, "fsdp") for _ in range(2)]
+    (model, first), (twin, second) = runs
+    train(first, range(HALFWAY)).eval()
+    assert any(whole(state["eval_residual"]).any() for state in first.state.values())
+    saved = get_state_dict(model, first, options=options)
+    if not options.full_state_dict:
+        dcp.save(dict(enumerate(saved)), checkpoint_id=folder)
+        saved = get_state_dict(twin, second, options=options)
+        dcp.load(saved := {str(key): part for key, part in enumerate(saved)}, checkpoint_id=folder)
+        saved = saved["0"], saved["1"]
+    set_state_dict(twin, second, model_state_dict=saved[0], optim_state_dict=saved[1], options=options)
+    for optimizer in (first, second):
+        optimizer.train()
+        train(optimizer, range(HALFWAY, HALFWAY + 2))
+    assert_equal(gathered(twin.parameters()), gathered(model.parameters()))
+
+
+@pytest.mark.parametrize("storage", ["bf16-fp32", "bf16-8bit", "fp16"])
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        ("ScheduleFreeAdamW", {}),
+        ("ScheduleFreeAdamW", {"flatten_optimizer_state_dict": True}),
+        ("ScheduleFreeAdamW", {"full_state_dict": True, "broadcast_from_rank0": True}),
+        ("ProdigyPlusScheduleFree", {}),
+    ],
+)
+def test_a_schedule_free_run_that_was_saved_after_eval_resumes_exactly(
+    ranks, rule, storage, options, tmp_path
+):
+    ranks[2].run(_after_eval, rule, storage, options, tmp_path)

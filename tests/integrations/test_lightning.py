@@ -66,3 +66,22 @@ def test_resumes_bit_for_bit(name, precision, tmp_path):
     resumed = fit(make, 4, resume=tmp_path / "half.ckpt", precision=precision)
     assert torch.equal(resumed, fit(make, 4, precision=precision))
     assert not torch.equal(resumed, half)
+
+
+@pytest.mark.parametrize("options", [{}, {"adamw_lr": 1e-3}])
+def test_backbone_finetuning_adds_its_group_to_muon(options):
+    module = Regression(lambda module: ravine.create("muon", module.layers, **options))
+    module.backbone = nn.Linear(64, 64)
+    module.layers.register_forward_pre_hook(lambda _, inputs: module.backbone(*inputs))
+    before = [param.detach().clone() for param in module.backbone.parameters()]
+    callback = lightning.pytorch.callbacks.BackboneFinetuning(unfreeze_backbone_at_epoch=1)
+    module.configure_optimizers = lambda: module.make_optimizer(module)
+    trainer = lightning.Trainer(
+        max_epochs=2,
+        callbacks=[callback],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+    )
+    trainer.fit(module, DataLoader(torch.randn(16, 64), batch_size=8))
+    assert not any(map(torch.equal, module.backbone.parameters(), before))
