@@ -98,9 +98,9 @@ def test_the_old_state_is_freed_before_converted_state_takes_its_place(monkeypat
     train(first := ravine.AdamW(weights()), 2)
     train(resumed := ravine.AdamW8bit(weights()), 2)
     old = weakref.ref(resumed.state[params_of(resumed)[1]]["exp_avg"].codes)
-    is_alive, zeros = [], ravine._runtime.store.zeros
+    is_alive, zeros = [], ravine._runtime.store._allocate
     monkeypatch.setattr(
-        "ravine._runtime.store.zeros", lambda *x: is_alive.append(old() is not None) or zeros(*x)
+        "ravine._runtime.store._allocate", lambda *x: is_alive.append(old() is not None) or zeros(*x)
     )
     resumed.load_state_dict(first.state_dict())
     assert set(is_alive) == {False}

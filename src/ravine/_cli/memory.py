@@ -17,7 +17,7 @@ from torch import nn
 from ravine._cli.errors import user_errors
 from ravine._cli.model_shapes import model_from_config, with_lora
 from ravine._config.footprint import footprint, state_bytes
-from ravine._config.names import OWN, find_recipe
+from ravine._config.names import RECIPES, find_recipe
 from ravine._config.recipes import rule_defaults
 from ravine._optimizer.options import one_of
 
@@ -42,8 +42,8 @@ def _parse_count(text: str) -> int:
 
 
 def _one_name_a_rule() -> list[str]:
-    first_names = {recipe.rule: name for name, recipe in reversed(list(OWN.items()))}
-    return [name for name in OWN if name in first_names.values() and name != "no_op"]
+    first_names = {recipe.rule: name for name, recipe in reversed(list(RECIPES.items()))}
+    return [name for name in RECIPES if name in first_names.values() and name != "no_op"]
 
 
 def _rows(name: str, model: int | nn.Module, dtype: torch.dtype, rounding: str) -> Iterator[dict[str, Any]]:

@@ -1,22 +1,19 @@
 """Builds the optimizer that a config asks for, with all that a config can switch on."""
 
 import weakref
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
 from torch import Tensor, nn
 
 from ravine._advice.doctor.unattended import watch
-from ravine._config.choices import Choice, parse_doctor
+from ravine._config.choices import Choice
 from ravine._config.documents import ConfigSource
 from ravine._config.factory import Parameters, announce, build
 from ravine._config.grouping import Group, require_module
 from ravine._config.reading import read_config
-from ravine._config.recipes import FUSED, Recipe
+from ravine._config.recipes import FUSED
 from ravine._fusion.fused import FusedSteps
-from ravine._optimizer.constructors import add_constructor
-from ravine._optimizer.declarations import Option
 from ravine._optimizer.left_out import LeftOutWatch
 from ravine._optimizer.optimizer import RuleOptimizer
 from ravine._optimizer.options import brief_errors
@@ -24,7 +21,6 @@ from ravine._patterns import first_matches
 
 # What was last built from a name in a config, for the logs of the trainers that do not show their optimizer.
 _latest: list[weakref.ref[RuleOptimizer]] = []
-_DOCTOR = Option(False, "", lambda name, value: parse_doctor(value), bool | str)
 
 
 def build_for_config(choice: Choice, params: Parameters, groups: list[Group] | None = None) -> RuleOptimizer:
@@ -36,19 +32,6 @@ def started(optimizer: RuleOptimizer, doctor: bool | str, params: Any) -> RuleOp
         watch(optimizer, params if isinstance(params, nn.Module) else nn.Module(), page_of(doctor))
     _latest[:] = [weakref.ref(optimizer)]
     return optimizer
-
-
-def subclass_for(
-    recipe: Recipe, name: str, module: str, initialise: Callable[[Any, dict[str, Any]], None]
-) -> type[RuleOptimizer]:
-    """Its signature has the recipe's defaults, and the option `doctor`."""
-    rule = recipe.rule._rule
-    arguments = {
-        key: replace(x, default=recipe.options.get(key, x.default)) for key, x in rule.arguments.items()
-    }
-    cls = type(name, (recipe.rule,), {"__module__": module, "__doc__": recipe.rule.__doc__})
-    add_constructor(cls, replace(rule, arguments=arguments | {"doctor": _DOCTOR}), initialise)
-    return cls
 
 
 def page_of(doctor: bool | str) -> str | None:

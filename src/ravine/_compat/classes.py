@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
-from ravine._compat.building import started, subclass_for
+from ravine._compat.building import started
 from ravine._compat.kohya.config import Kohya
 from ravine._config.choices import choose
-from ravine._config.factory import initialise
+from ravine._config.factory import initialise, subclass_for
 from ravine._config.names import find_recipe
 from ravine._config.recipes import Dialect
 from ravine._optimizer.optimizer import RuleOptimizer

@@ -16,14 +16,14 @@ class Estimator(Reference):
 
     def _moves_at_lr_0(self, group: Group, states: Sequence[StateDict]) -> bool:
         decays = group["decouple"] and group["weight_decay"]
-        return decays or any("exp_avg" not in own or own["exp_avg"].any() for own in states)
+        return decays or any("exp_avg" not in state or state["exp_avg"].any() for state in states)
 
     def divergence(self, groups: Sequence[Group], states: Sequence[Sequence[StateDict]]) -> str:
         rates = {float(group["lr"]) for group in groups} - {0}
         if len(rates) > 1:
             return f"it takes one lr for all groups, not {sorted(rates)}. Give them the same lr."
-        for index, (group, own) in enumerate(zip(groups, states, strict=True)):
-            if rates and group["params"] and not group["lr"] and self._moves_at_lr_0(group, own):
+        for index, (group, its_states) in enumerate(zip(groups, states, strict=True)):
+            if rates and group["params"] and not group["lr"] and self._moves_at_lr_0(group, its_states):
                 return (
                     f"it goes on moving group {index}, whose lr is 0, and ravine freezes that group. "
                     "To train the group, give it the others' lr."
@@ -52,12 +52,12 @@ class OriginalProdigy(Estimator):
             result[name].view(-1)[::stride] = sample.flatten()
         return result
 
-    def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
+    def write_state(self, state: StateDict, param: Tensor, group: Group) -> StateDict:
         s, p0 = (
-            own[name].flatten()[:: group["slice_p"]].clone(memory_format=torch.contiguous_format)
+            state[name].flatten()[:: group["slice_p"]].clone(memory_format=torch.contiguous_format)
             for name in ("s", "p0")
         )
-        return own | {"s": s, "p0": p0 if p0.any() else p0.new_zeros(())}
+        return state | {"s": s, "p0": p0 if p0.any() else p0.new_zeros(())}
 
 
 REFERENCES = [

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from ravine._compat.packages import BNB_CLASSES
 from ravine._config.flat import ADAM_BETAS, ADAM_EPSILON, WEIGHT_DECAY, FlatTool, OptionKey
-from ravine._config.names import OWN
+from ravine._config.names import RECIPES
 from ravine._config.recipes import Dialect
 from ravine._config.sections import View
 from ravine._config.tool import words
@@ -14,9 +14,9 @@ class Diffusers(FlatTool):
     name = "diffusers"
     names = Dialect(
         {
-            "adamw": OWN["adamw"],
+            "adamw": RECIPES["adamw"],
             "adamw8bit": BNB_CLASSES["AdamW8bit"],
-            "prodigy": OWN["prodigy"].using(use_bias_correction=True, safeguard_warmup=True),
+            "prodigy": RECIPES["prodigy"].using(use_bias_correction=True, safeguard_warmup=True),
         },
         separate_betas=True,
     )

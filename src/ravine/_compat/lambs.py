@@ -16,7 +16,7 @@ _DEFAULT_CLAMP = 10.0
 
 class Timm(Reference):
     def write_options(self, group: Group, states: Sequence[StateDict]) -> Group:
-        counts = {own["step"] for own in states}
+        counts = {state["step"] for state in states}
         if not counts:
             return {}
         beta1, beta2 = group["betas"]
@@ -60,7 +60,7 @@ class TorchOptimizer(Reference):
             assumed = {"bias_correction": False, "max_weight_norm": _DEFAULT_CLAMP}
             assumed |= {"min_trust_ratio": 0.0, "max_trust_ratio": None}
         clamp = (live | assumed)["max_weight_norm"] or math.inf
-        largest = max((float(own.get("weight_norm", 0)) for own in states), default=0)
+        largest = max((float(state.get("weight_norm", 0)) for state in states), default=0)
         if largest > 1.01 * clamp:  # The margin is for norms in bf16.
             raise ValueError(
                 f"{self.name} ran with a clamp_value of {largest:.3g} or more, not {clamp:g}. Build Lamb "
@@ -79,12 +79,14 @@ class TorchOptimizer(Reference):
             raise ValueError("it has no bounds on the trust ratio, and only an outer bias correction.")
         return {}
 
-    def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
+    def write_state(self, state: StateDict, param: Tensor, group: Group) -> StateDict:
         """It keeps three numbers for loggers."""
-        direction = own["exp_avg"] / (own["exp_avg_sq"].sqrt() + group["eps"]) + group["weight_decay"] * param
+        direction = (
+            state["exp_avg"] / (state["exp_avg_sq"].sqrt() + group["eps"]) + group["weight_decay"] * param
+        )
         size, length = param.norm().clamp(max=group["max_weight_norm"] or math.inf), direction.norm()
         ratio = size / length if size and length else 1
-        return own | {"weight_norm": size, "adam_norm": length, "trust_ratio": ratio}
+        return state | {"weight_norm": size, "adam_norm": length, "trust_ratio": ratio}
 
 
 _APEX = f"{ADAM_OPTIONS} bias_correction grad_averaging max_grad_norm"

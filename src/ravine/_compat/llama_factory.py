@@ -61,11 +61,8 @@ class LlamaFactory(Transformers):
                     option: view.first(f"{rule}_{key}", default=default)
                     for key, (option, default) in (_PROJECTION | defaults).items()
                 }
-                return super().choose(
-                    view,
-                    rule + "8bit" * (name in _8BIT),
-                    **{"eps": view.get("adam_epsilon") or 1e-8} | stated | overrides,
-                )
+                options = {"eps": view.get("adam_epsilon") or 1e-8} | stated | overrides
+                return super().choose(view, rule + "8bit" * (name in _8BIT), **options)
         return super().choose(view, name, **overrides)
 
     def read(self, view: View) -> TrainingConfig:

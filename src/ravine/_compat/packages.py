@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from ravine._config.block import BlockTool
-from ravine._config.names import OWN
+from ravine._config.names import RECIPES
 from ravine._config.recipes import Dialect, Recipe, choice, implementation_detail, switch
 from ravine._config.sections import Section
 
-DECOUPLED_ADAM = OWN["adam"].using(decoupled_weight_decay=True)
+DECOUPLED_ADAM = RECIPES["adam"].using(decoupled_weight_decay=True)
 # As trainers build it: they pass an lr whether or not the user has chosen one.
-ADAFACTOR = replace(OWN["adafactor"], relative_step_drops_lr=True)
+ADAFACTOR = replace(RECIPES["adafactor"], relative_step_drops_lr=True)
 ROUNDING = switch(on={"weight_rounding": "stochastic"}, off={"weight_rounding": "nearest"})
-TORCHAO_ADAMW = OWN["adamw"].translating(block_size=implementation_detail, bf16_stochastic_round=ROUNDING)
+TORCHAO_ADAMW = RECIPES["adamw"].translating(block_size=implementation_detail, bf16_stochastic_round=ROUNDING)
 
 
 def bnb(recipe: Recipe, state_format: str, *, paged: bool = False) -> Recipe:
@@ -27,43 +27,43 @@ def bnb(recipe: Recipe, state_format: str, *, paged: bool = False) -> Recipe:
 
 
 BNB_CLASSES = {
-    "AdamW8bit": bnb(OWN["adamw"], "8bit"),
-    "Lion8bit": bnb(OWN["lion"], "8bit"),
-    "AdEMAMix8bit": bnb(OWN["ademamix"], "8bit"),
-    "RMSprop8bit": bnb(OWN["rmsprop"], "8bit"),
+    "AdamW8bit": bnb(RECIPES["adamw"], "8bit"),
+    "Lion8bit": bnb(RECIPES["lion"], "8bit"),
+    "AdEMAMix8bit": bnb(RECIPES["ademamix"], "8bit"),
+    "RMSprop8bit": bnb(RECIPES["rmsprop"], "8bit"),
     "Adam8bit": bnb(DECOUPLED_ADAM, "8bit"),
     "PagedAdam8bit": bnb(DECOUPLED_ADAM, "8bit", paged=True),
-    "PagedAdamW": bnb(OWN["adamw"], "fp32", paged=True),
-    "PagedAdamW8bit": bnb(OWN["adamw"], "8bit", paged=True),
-    "PagedAdamW32bit": bnb(OWN["adamw"], "fp32", paged=True),
-    "PagedLion8bit": bnb(OWN["lion"], "8bit", paged=True),
-    "PagedAdEMAMix8bit": bnb(OWN["ademamix"], "8bit", paged=True),
+    "PagedAdamW": bnb(RECIPES["adamw"], "fp32", paged=True),
+    "PagedAdamW8bit": bnb(RECIPES["adamw"], "8bit", paged=True),
+    "PagedAdamW32bit": bnb(RECIPES["adamw"], "fp32", paged=True),
+    "PagedLion8bit": bnb(RECIPES["lion"], "8bit", paged=True),
+    "PagedAdEMAMix8bit": bnb(RECIPES["ademamix"], "8bit", paged=True),
 }
 
 _TORCHS = "Adam AdamW SGD Adagrad Muon RMSprop RAdam NAdam Adamax Adadelta"
 _SET_EPS = "Give both as eps=(first, second)."
 CLASS_PATHS = {
     **{f"bitsandbytes.optim.{name}": recipe for name, recipe in BNB_CLASSES.items()},
-    **{f"torch.optim.{name}": OWN[name.lower()] for name in _TORCHS.split()},
+    **{f"torch.optim.{name}": RECIPES[name.lower()] for name in _TORCHS.split()},
     **{f"torchao.optim.AdamW{bits}": TORCHAO_ADAMW.using(state_format=bits) for bits in ("8bit", "4bit")},
-    "torch.optim.SparseAdam": OWN["sparse_adam"],
-    "came_pytorch.CAME": OWN["came"],
-    "pytorch_optimizer.CAME": OWN["came"].translating(
+    "torch.optim.SparseAdam": RECIPES["sparse_adam"],
+    "came_pytorch.CAME": RECIPES["came"],
+    "pytorch_optimizer.CAME": RECIPES["came"].translating(
         weight_decouple=choice({"true": {}}),
         **dict.fromkeys(["fixed_decay", "ams_bound", "maximize"], choice({"false": {}})),
         eps1=choice({"1e-30": {}}, _SET_EPS),
         eps2=choice({"1e-16": {}}, _SET_EPS),
     ),
-    "optimi.StableAdamW": OWN["stable_adamw"],
-    "timm.optim.Adan": OWN["adan"],
-    "prodigyplus.ProdigyPlusScheduleFree": OWN["prodigy_plus_schedule_free"],
-    "lion_pytorch.Lion": OWN["lion"],
-    "prodigyopt.Prodigy": OWN["prodigy"],
-    "dadaptation.DAdaptAdam": OWN["dadapt_adam"],
-    "dadaptation.DAdaptLion": OWN["dadapt_lion"],
-    "schedulefree.AdamWScheduleFree": OWN["schedule_free_adamw"],
+    "optimi.StableAdamW": RECIPES["stable_adamw"],
+    "timm.optim.Adan": RECIPES["adan"],
+    "prodigyplus.ProdigyPlusScheduleFree": RECIPES["prodigy_plus_schedule_free"],
+    "lion_pytorch.Lion": RECIPES["lion"],
+    "prodigyopt.Prodigy": RECIPES["prodigy"],
+    "dadaptation.DAdaptAdam": RECIPES["dadapt_adam"],
+    "dadaptation.DAdaptLion": RECIPES["dadapt_lion"],
+    "schedulefree.AdamWScheduleFree": RECIPES["schedule_free_adamw"],
     **dict.fromkeys(
-        ["transformers.Adafactor", "transformers.optimization.Adafactor"], Recipe(OWN["adafactor"].rule)
+        ["transformers.Adafactor", "transformers.optimization.Adafactor"], Recipe(RECIPES["adafactor"].rule)
     ),
 }
 LACKING_CLASSES = {"torch.optim.Adafactor": "Adafactor"}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ravine._config.block import BlockTool
-from ravine._config.names import OWN
+from ravine._config.names import RECIPES
 from ravine._config.recipes import Dialect, implementation_detail
 from ravine._config.sections import Section, View, count, number
 from ravine._config.tool import RunPlan, warmup, words
@@ -15,7 +15,10 @@ _DETAILS = dict.fromkeys(("implementation", "early_step_in_backward"), implement
 class Torchtitan(BlockTool):
     name = "torchtitan"
     names = Dialect(
-        {name: OWN[name.lower()].using(**_DEFAULTS).translating(**_DETAILS) for name in ("Adam", "AdamW")},
+        {
+            name: RECIPES[name.lower()].using(**_DEFAULTS).translating(**_DETAILS)
+            for name in ("Adam", "AdamW")
+        },
         separate_betas=True,
     )
     clip_key = ("training", "max_norm")

@@ -56,7 +56,7 @@ def _join_betas(options: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     return {target: separate} | {key: value for key, value in options.items() if key not in keys}
 
 
-def own_options(
+def translated_options(
     name: str, recipe: Recipe, given: Mapping[str, Any], extra: Container[str] = ()
 ) -> dict[str, Any]:
     """`given` under ravine's option names, each an argument of the rule or one of `extra`."""
@@ -64,12 +64,7 @@ def own_options(
     sources: dict[str, str] = {}
     for key, value in given.items():
         translate = recipe.translations.get(key)
-        if (
-            translate is None
-            and key not in rule_defaults(recipe.rule)
-            and key not in extra
-            and recipe.rule is not FUSED.rule
-        ):
+        if not (translate or key in rule_defaults(recipe.rule) or key in extra or recipe.rule is FUSED.rule):
             raise _unknown_option(str(key), name, recipe)
         for option, setting in (translate(key, value) if translate else {key: value}).items():
             if option in options and not same(options[option], setting):
@@ -80,12 +75,8 @@ def own_options(
 
 def _check_format_against_name(name: str, recipe: Recipe, given: Mapping[str, Any]) -> None:
     named, asked = recipe.options.get("state_format"), given.get("state_format")
-    if (
-        asked is not None
-        and named
-        and re.search(r"(bit|fp32|bf16)$", fold(name))
-        and fold(str(asked)) != named
-    ):
+    has_suffix = named and re.search(r"(bit|fp32|bf16)$", fold(name))
+    if has_suffix and asked is not None and fold(str(asked)) != named:
         raise ValueError(
             f"The name {name!r} asks for {named} state, but state_format is {asked!r}. Drop one of the two."
         )
@@ -122,7 +113,7 @@ def choose(name: str, table: Dialect, given: Mapping[str, Any]) -> Choice:
     doctor = parse_doctor(given.pop("doctor", False))
     if table.separate_betas:
         given = _join_betas(given, recipe)
-    options = {**recipe.options, **own_options(name, recipe, given)}
+    options = {**recipe.options, **translated_options(name, recipe, given)}
     _check_format_against_name(name, recipe, given)
     notices: list[Warning] = []
     if recipe.fixed_step_lr:
@@ -154,4 +145,6 @@ def raise_small_lrs(choice: Choice, group_lrs: Sequence[float]) -> tuple[Choice,
 def group_options(choice: Choice, given: Mapping[str, Any]) -> dict[str, Any]:
     """Options for one parameter group, under ravine's names and parsed."""
     rule = choice.recipe.rule
-    return parse_options(rule, own_options(choice.name, choice.recipe, given, extra=rule._rule.parsers))
+    return parse_options(
+        rule, translated_options(choice.name, choice.recipe, given, extra=rule._rule.parsers)
+    )

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +37,7 @@ def _parse_yaml(text: str) -> Any:
     return parse_yaml(text)
 
 
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    ".yaml": _parse_yaml,
-    ".yml": _parse_yaml,
-    ".toml": _parse_toml,
-    ".json": _parse_json,
-}
+_PARSERS = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".toml": _parse_toml, ".json": _parse_json}
 
 
 def _read_file(path: Path) -> Any:
@@ -75,15 +70,15 @@ def _is_omegaconf(node: Any) -> bool:
     return omegaconf is not None and isinstance(node, omegaconf.Container)
 
 
-def _unwrap_omegaconf(node: Any) -> Any:
-    # Reading such a node key by key would run its resolvers and fail on every unrelated `???`.
-    return sys.modules["omegaconf"].OmegaConf.to_container(node, resolve=False)
+def _unwrapped(node: Any) -> Any:
+    # Reading an OmegaConf node key by key would run its resolvers and fail on every unrelated `???`.
+    return (
+        sys.modules["omegaconf"].OmegaConf.to_container(node, resolve=False) if _is_omegaconf(node) else node
+    )
 
 
 def _plain(node: Any) -> Any:
-    if _is_omegaconf(node):
-        node = _unwrap_omegaconf(node)
-    if isinstance(node, Mapping):
+    if isinstance(node := _unwrapped(node), Mapping):
         return {str(key): _plain(child) for key, child in node.items()}
     if isinstance(node, list | tuple):
         return [_plain(child) for child in node]
@@ -91,9 +86,7 @@ def _plain(node: Any) -> Any:
 
 
 def _checked_copy(tree: Any) -> Any:
-    if _is_omegaconf(tree):
-        tree = _unwrap_omegaconf(tree)
-    check_tree(tree)
+    check_tree(tree := _unwrapped(tree))
     return _plain(tree)
 
 

@@ -1,25 +1,19 @@
 """Builds optimizers from names."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from ravine._config.choices import Choice, choose, group_options, raise_small_lrs
+from ravine._config import grouping
+from ravine._config.choices import Choice, choose, group_options, parse_doctor, raise_small_lrs
 from ravine._config.dialects import names_of, pointing_to_dialects
-from ravine._config.grouping import (
-    Group,
-    GroupPattern,
-    decay_groups,
-    depths_from_output,
-    is_lora_b,
-    parse_pattern,
-    refine,
-    require_module,
-    route,
-)
-from ravine._config.recipes import FUSED, settled
+from ravine._config.grouping import Group, GroupPattern, is_lora_b, parse_pattern, require_module, route
+from ravine._config.recipes import FUSED, Recipe, settled
+from ravine._optimizer.constructors import add_constructor
+from ravine._optimizer.declarations import Option
 from ravine._optimizer.left_out import LeftOutWatch
 from ravine._optimizer.optimizer import RuleOptimizer
 from ravine._optimizer.options import NON_NEGATIVE, POSITIVE, Range, brief_errors, optional, parse_flag
@@ -28,6 +22,7 @@ from ravine._optimizer.settings import params_of
 from ravine._patterns import first_matches
 
 Parameters = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+_DOCTOR = Option(False, "", lambda name, value: parse_doctor(value), bool | str)
 
 
 def announce(notices: Iterable[Warning]) -> None:
@@ -72,6 +67,19 @@ def build(choice: Choice, params: Parameters, groups: list[Group] | None = None)
     return optimizer
 
 
+def subclass_for(
+    recipe: Recipe, name: str, module: str, initialise: Callable[[Any, dict[str, Any]], None]
+) -> type[RuleOptimizer]:
+    """Its signature has the recipe's defaults, and the option `doctor`."""
+    rule = recipe.rule._rule
+    arguments = {
+        key: replace(x, default=recipe.options.get(key, x.default)) for key, x in rule.arguments.items()
+    }
+    cls = type(name, (recipe.rule,), {"__module__": module, "__doc__": recipe.rule.__doc__})
+    add_constructor(cls, replace(rule, arguments=arguments | {"doctor": _DOCTOR}), initialise)
+    return cls
+
+
 def _options_by_name(groups: Any, choice: Choice, model: nn.Module) -> dict[str, Group]:
     if not isinstance(groups, Mapping) or not all(isinstance(each, Mapping) for each in groups.values()):
         raise TypeError("groups maps name patterns to options, as in groups={'head': {'lr': 1e-3}}.")
@@ -101,7 +109,7 @@ def _by_name(
     """Splits the groups further: a pattern sets options, and the two factors then scale the lr."""
     rule = choice.recipe.rule
     by_name = _options_by_name({} if patterns is None else patterns, choice, model)
-    depths = depths_from_output(model) if decay else {}
+    depths = grouping.depths_from_output(model) if decay else {}
     if ratio and not any(is_lora_b(name) for name, _ in model.named_parameters()):
         raise ValueError(
             "loraplus_lr_ratio finds no parameter named like lora_B, lora_b or lora_up. Add the adapters to "
@@ -122,7 +130,7 @@ def _by_name(
             options["lr"] = lr * factor
         return options
 
-    return refine(route(rule, model, base, choice.options), model, changes)
+    return grouping.refine(route(rule, model, base, choice.options), model, changes)
 
 
 @brief_errors()
@@ -164,10 +172,10 @@ def create(
         choice = choose(name, names_of(dialect), options)
     decay = optional(Range(0, 1, "(]"))("layer_decay", layer_decay)
     ratio = optional(POSITIVE)("loraplus_lr_ratio", loraplus_lr_ratio)
-    divided = decay_groups(require_module(params, "no_decay")) if parse_flag("no_decay", no_decay) else None
+    spares = parse_flag("no_decay", no_decay)
+    divided = grouping.decay_groups(require_module(params, "no_decay")) if spares else None
     if groups is not None or decay or ratio:
         model = require_module(params, "Each of groups, layer_decay and loraplus_lr_ratio")
-        divided = _by_name(
-            choice, model, divided or [{"params": list(model.parameters())}], groups, decay, ratio
-        )
+        base = divided or [{"params": list(model.parameters())}]
+        divided = _by_name(choice, model, base, groups, decay, ratio)
     return build(choice, params, divided)

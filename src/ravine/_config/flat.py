@@ -122,11 +122,8 @@ class FlatTool(Tool):
     def stated_options(self, view: View, name: str) -> dict[str, Any]:
         """The options that the config gives this rule, from its own keys and from its argument string."""
         rule, options = find_recipe(name, self.names).rule, {}
-        for key, each in {
-            self.lr_key: OptionKey("lr", "lr"),
-            **self.option_keys,
-            **self.schedule_keys,
-        }.items():
+        keys = {self.lr_key: OptionKey("lr", "lr"), **self.option_keys, **self.schedule_keys}
+        for key, each in keys.items():
             if (target := self.target_of(each, rule)) and (value := view.get(key)) is not None:
                 options[target.option] = target.convert(key, value)
         if not self.args_key:
@@ -145,9 +142,8 @@ class FlatTool(Tool):
         for key in self.part_lr_keys:
             if (value := view.get(key)) is not None:
                 items = value.replace(",", " ").split() if isinstance(value, str) else value
-                rates[key] = tuple(
-                    NON_NEGATIVE(key, x) for x in (items if isinstance(items, list) else [items])
-                )
+                items = items if isinstance(items, list) else [items]
+                rates[key] = tuple(NON_NEGATIVE(key, item) for item in items)
         return rates
 
     def _check_keys(self, view: View) -> list[Warning]:
@@ -155,9 +151,8 @@ class FlatTool(Tool):
         self._check_spelling(view)
         keys = {key for section in view.sections for key in section.keys} | view.overrides.keys()
         read = {self.lr_key, *self.part_lr_keys, *self.unused_keys}
-        rates = dict.fromkeys(
-            sorted(filter(_PART_RATE.fullmatch, keys - read)), "a rate of its own for some part"
-        )
+        unread = sorted(filter(_PART_RATE.fullmatch, keys - read))
+        rates = dict.fromkeys(unread, "a rate of its own for some part")
         for key, meaning in (rates | dict(self.lacking_keys)).items():
             if key in keys and is_set(view.get(key)):
                 raise ValueError(
@@ -167,18 +162,12 @@ class FlatTool(Tool):
         place = f"has no effect at {view.anchor.label}, in {self.name} or here."
         remedy = f" Put it in {self.args_key}." if self.args_key else ""
         lr = view.first(self.lr_key)
-        return [
-            *(
-                UserWarning(f"{key} {place}{self._nearest_key(key) or remedy}")
-                for key in view.anchor.keys
-                if _OFTEN_MISPLACED.fullmatch(key) and key not in self.option_keys
-            ),
-            *(
-                UserWarning(f"{key} {place}")
-                for key in self.unused_keys
-                if not same(view.first(key, default=lr), lr)
-            ),
-        ]
+        misplaced = (
+            x for x in view.anchor.keys if _OFTEN_MISPLACED.fullmatch(x) and x not in self.option_keys
+        )
+        texts = [f"{x} {place}{self._nearest_key(x) or remedy}" for x in misplaced]
+        texts += [f"{key} {place}" for key in self.unused_keys if not same(view.first(key, default=lr), lr)]
+        return list(map(UserWarning, texts))
 
     def _nearest_key(self, key: str) -> str:
         near = difflib.get_close_matches(key, self.option_keys, n=1, cutoff=0.75)
@@ -195,10 +184,7 @@ class FlatTool(Tool):
         for key in filter(None, (self.lr_key, self.args_key, self.name_keys[0])):
             if view.get(key, headings=True) is None:
                 synonyms = {"lr", "learning_rate"} if key == self.lr_key else set()
-                if near := [
-                    *(synonyms & keys.keys()),
-                    *difflib.get_close_matches(key, others, n=1, cutoff=0.88),
-                ]:
+                if near := [*synonyms & keys.keys(), *difflib.get_close_matches(key, others, 1, 0.88)]:
                     raise ValueError(
                         f"The config has {near[0]!r} but no {key!r}, which is what {self.name} reads."
                     )

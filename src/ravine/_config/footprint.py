@@ -35,11 +35,8 @@ class Footprint:
 
 def on_a_matrix(name: str, dtype: torch.dtype, **options: Any) -> tuple[RuleOptimizer, Layout]:
     is_fused = find_recipe(name, names_of(options.get("dialect"))).rule is FUSED.rule
-    weight = (
-        torch.zeros(_FUSED_MATRIX, dtype=dtype, requires_grad=True)
-        if is_fused
-        else torch.empty(_MATRIX, dtype=dtype, device="meta")
-    )
+    shape, device = (_FUSED_MATRIX, "cpu") if is_fused else (_MATRIX, "meta")
+    weight = torch.zeros(shape, dtype=dtype, device=device, requires_grad=True)
     with warnings.catch_warnings(action="ignore"):
         optimizer: Any = create(name, [weight], **options)
     if is_fused:  # Its kernels are known only once it has stepped.

@@ -41,8 +41,8 @@ class _Registered(Mapping[str, Recipe]):
         return len(NAMED)
 
 
-OWN = _Registered()
-NATIVE = Dialect(OWN, lacking={"adabelief": "adamw", "asgd": "sgd", "lars": "lamb"})
+RECIPES = _Registered()
+NATIVE = Dialect(RECIPES, lacking={"adabelief": "adamw", "asgd": "sgd", "lars": "lamb"})
 
 
 _FUSING = Dialect({"fused": FUSED})
@@ -76,7 +76,7 @@ def _takes_suffix(recipe: Recipe) -> bool:
 def _recipes(table: Dialect) -> dict[str, Recipe]:
     """The dialect's names, then those of ravine's that it leaves free."""
     load_installed()
-    return {**table.recipes, **{name: each for name, each in OWN.items() if not spelling(name, table)}}
+    return {**table.recipes, **{name: each for name, each in RECIPES.items() if not spelling(name, table)}}
 
 
 def name_families(table: Dialect) -> list[list[str]]:

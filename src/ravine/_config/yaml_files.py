@@ -14,9 +14,9 @@ _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 class _Loader(_SafeLoader):  # type: ignore[misc]
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         # Overriding a merged key is what merges are for, so only the mapping's own keys can clash.
-        own = [pair for pair in node.value if pair[0].tag != _MERGE_TAG]
+        written = [pair for pair in node.value if pair[0].tag != _MERGE_TAG]
         mapping = super().construct_mapping(node, deep=True)
-        pairs = ((self.construct_object(key), self.construct_object(value)) for key, value in own)
+        pairs = ((self.construct_object(key), self.construct_object(value)) for key, value in written)
         return mapping | from_pairs(pairs)
 
 

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from ravine._compat.pytorch.sharded_files import ShardedFiles
-from ravine._convert.states import Conversion
+from ravine._convert.shapes import StandIns
+from ravine._convert.states import converted
 from ravine._torch import tree_map_only
 
 _SMALLEST_MAPPED = 1 << 14
@@ -112,7 +113,7 @@ def convert(
 
         for node, is_flat, old in zip(nodes, are_flat, saved, strict=True):
             is_by_name = any(isinstance(key, str) for key in old["state"])
-            new = Conversion(old, to, by_ending).result(bool(files) or is_by_name, keep)
+            new = converted(old, to, StandIns(by_ending), bool(files) or is_by_name, keep)
             node.update(_flattened(new) if is_flat else new)
         files.write(tree, draft) if files else torch.save(tree, draft)
         draft.rename(target)

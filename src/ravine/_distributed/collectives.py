@@ -69,29 +69,29 @@ def transform(jobs: Sequence[Share], split: Split | None, work: Work) -> None:
     ranks, like = dist.get_world_size(group), jobs[0].part.new_empty(0, device=split.device_type)
     parts: list[list[Tensor]] = [[] for _ in range(ranks)]  # of this rank, by who works on them
     places: list[list[Tensor]] = [[] for _ in range(ranks)]  # in this rank's own jobs, by who holds them
-    own_jobs = []
+    kept_jobs = []
     for index, job in enumerate(jobs):
         assert job.sharding
         cut, shape = job.sharding.cuts[depth], job.sharding.shapes[depth]
         held = [range(shape[cut.dim])]
-        if runs := cut.share(held, cut.own):
+        if runs := cut.share(held, cut.rank):
             parts[index % ranks] += job.part.split(list(map(len, runs)), cut.dim)
-        if index % ranks == cut.own:
-            own_jobs.append(job._replace(part=(wider := like.new_empty(shape))))
+        if index % ranks == cut.rank:
+            kept_jobs.append(job._replace(part=(wider := like.new_empty(shape))))
             for rank in range(ranks):
                 places[rank] += [wider.narrow(cut.dim, run.start, len(run)) for run in cut.share(held, rank)]
     _exchange(parts, places, group, like)
-    transform(own_jobs, split._replace(groups=split.groups[:-1]), work)
+    transform(kept_jobs, split._replace(groups=split.groups[:-1]), work)
     _exchange(places, parts, group, like)
 
 
 def transform_replicated(jobs: Sequence[Share], group: Any, work: Work) -> None:
     """Each rank has every tensor, works on its share of them, and sends the results to all others."""
-    ranks, own = dist.get_world_size(group), dist.get_rank(group)
-    work([(job.number, job.part) for job in jobs[own::ranks]])
+    ranks, this_rank = dist.get_world_size(group), dist.get_rank(group)
+    work([(job.number, job.part) for job in jobs[this_rank::ranks]])
     shares = [[job.part for job in jobs[rank::ranks]] for rank in range(ranks)]
-    sent = [[] if rank == own else shares[own] for rank in range(ranks)]
-    _exchange(sent, [*shares[:own], [], *shares[own + 1 :]], group, jobs[0].part)
+    sent = [[] if rank == this_rank else shares[this_rank] for rank in range(ranks)]
+    _exchange(sent, [*shares[:this_rank], [], *shares[this_rank + 1 :]], group, jobs[0].part)
 
 
 def transform_everywhere(jobs: Sequence[Share], split: Split, work: Work) -> None:

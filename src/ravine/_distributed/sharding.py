@@ -68,7 +68,7 @@ class Cut(NamedTuple):
 
     dim: int
     parts: int
-    own: int
+    rank: int
     pieces: int
 
     def share(self, held: Sequence[range], index: int) -> list[range]:
@@ -116,7 +116,7 @@ class Sharding:
         self.runs = [[range(size)] for size in self._shape]  # this rank's indices, in each dimension
         self.shapes = [self._shape]  # before the first cut, and after each
         for cut in self.cuts:
-            self.runs[cut.dim] = cut.share(self.runs[cut.dim], cut.own)
+            self.runs[cut.dim] = cut.share(self.runs[cut.dim], cut.rank)
             self.shapes.append(tuple(sum(map(len, runs)) for runs in self.runs))
         if part_of(param).shape != self.shapes[-1]:
             raise ValueError(
@@ -167,6 +167,6 @@ class Sharding:
 
     def local_part(self, whole: Tensor, dims: Sequence[int]) -> Tensor:
         for cut in self.cuts_for(dims):
-            runs = cut.share([range(whole.shape[cut.dim])], cut.own) or [range(0)]
+            runs = cut.share([range(whole.shape[cut.dim])], cut.rank) or [range(0)]
             whole = torch.cat([whole.narrow(cut.dim, run.start, len(run)) for run in runs], cut.dim)
         return whole

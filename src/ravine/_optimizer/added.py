@@ -18,6 +18,10 @@ ADDED_KEY, NONE_ADDED = "ravine_added", "{}"
 STEPS = "optimizer_steps"
 
 
+def marks_of(rule: str) -> dict[str, Any]:
+    return {ADDED_KEY: NONE_ADDED, RULE_KEY: rule, VERSION_KEY: FORMAT_VERSION}
+
+
 def packed(group: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
     """A value that is as `before` is not written, so earlier releases read those who leave it alone."""
     values = {name: group[name] for name in before if name in group and group[name] != before[name]}

@@ -1,6 +1,6 @@
 """Group keys that other implementations of a rule read on every step, such as Composer's `initial_lr`."""
 
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Container, Iterable, Mapping, MutableMapping
 from operator import is_
 from typing import Any
 
@@ -14,11 +14,15 @@ from ravine._runtime.counts import checked
 from ravine._runtime.saved_form import StateDict
 
 
+def _is_same(first: Any, second: Any) -> bool:
+    return first is second or not (tensors_in(first) or tensors_in(second) or first != second)
+
+
 class Aliases:
     """Turns each new value under such a key into the rule's options, or refuses it."""
 
-    def __init__(self, rule: Rule, arguments: Mapping[str, Any]) -> None:
-        """`arguments` are the constructor's, which a wrapper may copy into the groups."""
+    def __init__(self, rule: Rule, arguments: Mapping[str, Any], stated: Container[str] = ()) -> None:
+        """Takes the constructor's arguments. A wrapper may copy the `stated` ones into the groups."""
         peers = [peer for peer in PEERS if rule.name in peer.keys("rules")]
         self._rule, self._aliases = rule, dict[str, Alias]()
         if "decay_base_lr" not in arguments:
@@ -26,7 +30,9 @@ class Aliases:
         self._aliases |= rule.aliases
         self._usual: dict[str, Any] = dict.fromkeys(self._aliases)
         self._usual |= {key: False for peer in peers for key in peer.keys("off") if key not in IMPLEMENTATION}
-        self._usual |= {key: arguments[key] for key in rule.presets}
+        self._usual |= {
+            key: arguments[key] for key in rule.presets if key in stated or key not in rule.aliases
+        }
         self._usual |= {"step": None} if any(peer.step == "group" for peer in peers) else {}
         self._seen: dict[int, tuple[Group, list[Any], dict[str, Any]]] = {}
 
@@ -37,9 +43,7 @@ class Aliases:
 
     def note(self, group: Group) -> None:
         """Takes what the group holds now as applied."""
-        usual = (
-            self._seen[id(group)][2] if id(group) in self._seen else self._usual | {"initial_lr": group["lr"]}
-        )
+        *_, usual = self._seen.get(id(group), (self._usual | {"initial_lr": group["lr"]},))
         known = usual | {key: group[key] for key in self._usual if key in group}
         self._seen[id(group)] = group, list(map(group.get, self._usual)), known
 
@@ -61,12 +65,7 @@ class Aliases:
         if all(map(is_, map(group.get, self._usual), found)):
             return
         present = {key: value for key in self._usual if (value := group.get(key)) is not None}
-        changed = {
-            key: value
-            for key, value in present.items()
-            if value is not known[key]
-            and (tensors_in(value) or tensors_in(known[key]) or value != known[key])
-        }
+        changed = {key: value for key, value in present.items() if not _is_same(value, known[key])}
         group.update(self.translated(group, changed))
         if "step" in present:  # The other counts a group's steps, and we each parameter's.
             count = checked(group["step"])

@@ -98,9 +98,8 @@ class BackwardHooks:
         """Starts counting backward passes anew, and hooks parameters that have become trainable."""
         _live.add(self)
         if not _watching_all_steps:
-            _watching_all_steps.append(
-                register_optimizer_step_pre_hook(torch.compiler.disable(_before_any_step))
-            )
+            hook = torch.compiler.disable(_before_any_step)
+            _watching_all_steps.append(register_optimizer_step_pre_hook(hook))
         self._arrivals.clear()
         self._waiting.clear()
         for watch in self._watches:
@@ -144,9 +143,7 @@ class BackwardHooks:
         groups = getattr(self._optimizer(), "param_groups", None)
         if not (self._freed and groups and other.param_groups) or other.param_groups[0] is groups[0]:
             return  # A wrapper has the groups of the optimizer that it wraps.
-        if any(
-            id(p) in self._freed and p.grad is None for group in other.param_groups for p in group["params"]
-        ):
+        if any(id(param) in self._freed and param.grad is None for param in params_of(other)):
             raise RuntimeError(
                 f"{type(other).__name__} finds no gradients, because another optimizer has used them in the "
                 "backward pass. Call step_in_backward(enabled=False) on that one first."

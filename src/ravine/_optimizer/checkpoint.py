@@ -1,5 +1,6 @@
 """Gives a state dict its saved form, and brings a saved one into a live optimizer's formats."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -20,7 +21,7 @@ from ravine._runtime.layout import Layout
 from ravine._runtime.saved_form import StateDict, others, packed
 from ravine._runtime.store import Store
 
-_KEPT_FROM_LIVE = ("state_format", "backend", "offload")
+_KEPT = ("state_format", "backend", "offload")  # as the live optimizer has them
 
 
 class Checkpoint(NamedTuple):
@@ -35,9 +36,8 @@ class Checkpoint(NamedTuple):
 
 def saved(state: Any) -> Any:
     """A wrapper may keep anything among the states."""
-    return (
-        packed(state) | {"step": int(state["step"])} if isinstance(state, dict) and "step" in state else state
-    )
+    is_ours = isinstance(state, dict) and "step" in state
+    return packed(state) | {"step": int(state["step"])} if is_ours else state
 
 
 def to_saved_form(optimizer: Any, result: dict[str, Any]) -> None:
@@ -45,10 +45,8 @@ def to_saved_form(optimizer: Any, result: dict[str, Any]) -> None:
     rule, result["state"] = optimizer._rule, {key: saved(state) for key, state in result["state"].items()}
     usual = most_steps(result["state"].values())
     steps = {added.STEPS: int(optimizer._stepper.clock.steps) or usual}
-    before = {**rule.added, added.STEPS: usual}
-    result["param_groups"] = [
-        added.packed(rule.plain(group) | steps, before) for group in result["param_groups"]
-    ]
+    groups, before = map(rule.plain, result["param_groups"]), {**rule.added, added.STEPS: usual}
+    result["param_groups"] = [added.packed(group | steps, before) for group in groups]
     for hook in hooks.on_save:
         hook(optimizer, result)
 
@@ -68,17 +66,15 @@ def _refill_tensors(old_groups: Sequence[Group], groups: Sequence[Group], names:
         return tensor
 
     for old_group, group in zip(old_groups, groups, strict=True):
-        group.update(
-            {name: refilled(old_group[name], group[name]) for name in names if tensors_in(old_group[name])}
-        )
+        for name in (name for name in names if tensors_in(old_group[name])):
+            group[name] = refilled(old_group[name], group[name])
 
 
-def _warn_of_overrides(
-    live_groups: Sequence[Group], groups: Sequence[Group], stated: Collection[str]
-) -> None:
+def _warn_of_overrides(rule: Rule, checkpoint: Checkpoint, stated: Collection[str]) -> None:
     """A schedule moves the lr and perhaps the momentum, so of those only the lr's start is compared."""
     changes = {}
-    for live, group in zip(live_groups, groups, strict=True):
+    for live, group in zip(checkpoint.live_groups, checkpoint.groups, strict=True):
+        live = rule.settings().read(rule.plain(live)).values
         starts = [float(group[key]) for key in ("lr", "initial_lr", "decay_base_lr") if key in group]
         for name in (name for name in group if name in stated and live[name] != group[name]):
             is_scheduled = "max_momentum" in group and name in ("betas", "momentum")
@@ -130,9 +126,7 @@ def read(optimizer: Any, saved: Mapping[str, Any]) -> Checkpoint:
     for packed_group, live in zip(saved_groups, live_groups, strict=True):
         saved_group = added.unpacked(packed_group, {**rule.added, added.STEPS: 0})
         steps = max(steps, whole(0)(added.STEPS, saved_group.pop(added.STEPS)))
-        kept = {
-            name: live[name] for name in rule.parsers if name not in saved_group or name in _KEPT_FROM_LIVE
-        }
+        kept = {name: live[name] for name in rule.parsers if name not in saved_group or name in _KEPT}
         groups.append(group := parsed({**saved_group, **kept, VERSION_KEY: FORMAT_VERSION}, rule.parsers))
         if rule.check:
             rule.check(group)
@@ -158,10 +152,8 @@ def read(optimizer: Any, saved: Mapping[str, Any]) -> Checkpoint:
     most, has_nan = 0, False
     for param, (_, saved_group, group, layout) in places.items():
         if state := state_of(param):
-            saved_format = saved_group.get("state_format")
-            validation.check_keys(
-                state, layout, None if saved_format == group["state_format"] else saved_format
-            )
+            is_same = (saved_format := saved_group.get("state_format")) == group["state_format"]
+            validation.check_keys(state, layout, None if is_same else saved_format)
             has_nan |= validation.check_values(state, layout)
             most = max(most, checked(state.get("step", 0)))
     if has_nan:
@@ -179,15 +171,14 @@ def load(optimizer: Any, saved: Any, torchs_loader: Callable[[dict[str, Any]], N
     """torch's loader would cast all state to the weights' dtype. So the last pre-hook takes the state out,
     and the first post-hook installs it, once the old state has been freed. Users' hooks see it both times."""
     rule, stepper = optimizer._rule, optimizer._stepper
-    found: list[Checkpoint] = []
+    found, options = list[Checkpoint](), rule.parsers.keys() - rule.running.keys()
 
     def take_state_out(_: object, saved: Any) -> dict[str, Any]:
         for hook in hooks.on_load:
             saved = hook(optimizer, saved)
         found.append(checkpoint := saved if isinstance(saved, Checkpoint) else read(optimizer, saved))
-        stated = optimizer._stated & (rule.parsers.keys() - rule.running.keys() - {"decay_base_lr"})
-        live_groups = [rule.settings().read(rule.plain(group)).values for group in checkpoint.live_groups]
-        _warn_of_overrides(live_groups, checkpoint.groups, stated)
+        with contextlib.suppress(ValueError):  # A bad value in a live group is about to be replaced.
+            _warn_of_overrides(rule, checkpoint, optimizer._stated & options - {"decay_base_lr"})
         optimizer.param_groups = checkpoint.live_groups
         return {"state": {}, "param_groups": checkpoint.groups}
 
@@ -200,9 +191,7 @@ def load(optimizer: Any, saved: Any, torchs_loader: Callable[[dict[str, Any]], N
                     store.restore(param, state, Layout(rule.chain, traits, param), keeps_format)
         if checkpoint.steps:  # Loading a fresh optimizer's state is a reset, after which the noise goes on.
             stepper.clock.steps = checkpoint.steps
-        _refill_tensors(
-            checkpoint.live_groups, optimizer.param_groups, rule.parsers.keys() - rule.running.keys()
-        )
+        _refill_tensors(checkpoint.live_groups, optimizer.param_groups, options)
         if stepper.capturable and stepper.capturable.used_by_graphs:
             warnings.warn(
                 "A CUDA graph that was captured before load_state_dict() still uses the old state. Take "

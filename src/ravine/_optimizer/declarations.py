@@ -9,17 +9,7 @@ from torch import Tensor
 
 from ravine._backends.select import BACKENDS
 from ravine._compiler.roles import STATE_FORMATS, WEIGHT_ROUNDINGS
-from ravine._optimizer.options import (
-    Parser,
-    Range,
-    one_of,
-    optional,
-    parse_flag,
-    parse_text,
-    refused,
-    several,
-    whole,
-)
+from ravine._optimizer.options import Parser, Range, one_of, optional, parse_flag, parse_text, several, whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,13 +167,18 @@ SHARED: dict[str, Option] = {
 }
 # Arguments of other packages' signatures that are checked and then dropped: `backend` does their job.
 _NO_EFFECT = "Accepted for compatibility, and without effect."
+_IGNORED_FLAG = Option(None, _NO_EFFECT, optional(parse_flag), bool | None)
+
+
+def _not_differentiable(name: str, value: Any) -> bool:
+    if parse_flag(name, value):
+        raise ValueError(f"{name}=True is not supported: the kernels write past autograd. Use torch.optim.")
+    return False
+
+
 IMPLEMENTATION: dict[str, Option] = {
-    **dict.fromkeys(
-        ("foreach", "fused", "triton"), Option(None, _NO_EFFECT, optional(parse_flag), bool | None)
-    ),
+    **dict.fromkeys(("foreach", "fused", "triton"), _IGNORED_FLAG),
     **dict.fromkeys(("use_triton", "fsdp_in_use"), option(False, _NO_EFFECT)),
-    "differentiable": Option(
-        False, "Must be False.", refused("the kernels write past autograd. Use torch.optim for this."), bool
-    ),
+    "differentiable": Option(False, "Must be False.", _not_differentiable, bool),
     "capturable": SHARED["capturable"],
 }

@@ -18,15 +18,8 @@ from ravine._optimizer.settings import Group
 from ravine._runtime.layout import Layout, torch_dtype
 from ravine._runtime.saved_form import StateDict
 
-_LAYERS = (
-    nn.Linear,
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-)
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+_LAYERS = nn.Linear, *_CONVOLUTIONS
 
 
 def with_saved_dtypes(saved: StateDict, whole: Layout, version: int) -> StateDict:

@@ -14,30 +14,21 @@ import torch
 from torch import Tensor, nn
 
 from ravine._distributed import sharding
-from ravine._optimizer import added, adoption, checkpoint, hooks
+from ravine._optimizer import adoption, checkpoint, hooks
+from ravine._optimizer.added import marks_of
 from ravine._optimizer.aliases import Aliases
 from ravine._optimizer.backward import BackwardHooks, take_over
 from ravine._optimizer.constructors import add_constructor, arguments_of, with_arguments
-from ravine._optimizer.declarations import SHARED, Running
+from ravine._optimizer.declarations import SHARED
 from ravine._optimizer.language.chain import Chain, Function
 from ravine._optimizer.left_out import LeftOutWatch
-from ravine._optimizer.options import brief_errors, one_of, optional, parse_flag, suggest, whole
+from ravine._optimizer.options import brief_errors, one_of, parse_flag, suggest, whole
 from ravine._optimizer.peers.exporting import export
 from ravine._optimizer.reference import PEERS, Reference
 from ravine._optimizer.registry import register
 from ravine._optimizer.routing import Routing, with_later_group
 from ravine._optimizer.rule import Alias, Rule
-from ravine._optimizer.settings import (
-    COMMON_OPTIONS,
-    Group,
-    check_shared,
-    params_of,
-    parsed,
-    running_parser,
-    tensors_in,
-    warn_of_misspelt_keys,
-    with_given_tensors,
-)
+from ravine._optimizer.settings import Group, check_shared, params_of, parsed, parsers_of, with_given_tensors
 from ravine._optimizer.steps import Stepper
 from ravine._runtime import running
 from ravine._runtime.checks import is_only_faked
@@ -124,22 +115,15 @@ class Optimizer(torch.optim.Optimizer):
             cls.__bases__ = (_named_like_torchs(*cls.__bases__),)
         chain = Chain(transforms, advance, sparse)
         options = {name: each for name, each in chain.options.items() if name not in SHARED}
-        parsers = COMMON_OPTIONS | {name: option.parse for name, option in options.items()}
-        parsers |= {name: running_parser(x) for name, x in chain.declared.items() if isinstance(x, Running)}
         options |= {**(presets or {}), **SHARED}
         if not transforms:  # No option has anything to act on.
             fixed = {name: option.default for name, option in options.items()} | defaults
         arguments = arguments_of(options, signature, defaults, fixed or {})
         positional, kind = tuple(signature.partition("*")[0].split()), one_of(*_KINDS.split())("kind", kind)
-        rule = Rule(
-            cls.__name__, arguments, positional, parsers, chain, kind, fixed or {}, tuple(presets or ())
-        )
-        rule = replace(
-            rule, aliases=aliases or {}, reference=reference, prepare=prepare, after_init=after_init
-        )
-        cls._rule = replace(
-            rule, check=check, complete=complete, before_step=before_step, observe=observe, route=route
-        )
+        declared: dict[str, Any] = {"kind": kind, "fixed": fixed or {}, "presets": tuple(presets or ())}
+        declared.update(aliases=aliases or {}, reference=reference, prepare=prepare, after_init=after_init)
+        declared.update(check=check, complete=complete, before_step=before_step, observe=observe, route=route)
+        cls._rule = Rule(cls.__name__, arguments, positional, parsers_of(chain.declared), chain, **declared)
         add_constructor(cls, cls._rule, Optimizer._initialise)
         cls.__doc__ = with_arguments(cls.__doc__ or cls.__name__, cls._rule)
         if not cls.__module__.startswith("ravine."):  # Those have tests, and importing ravine must be quick.
@@ -154,7 +138,7 @@ class Optimizer(torch.optim.Optimizer):
         for name in stated.keys() - {"params", *rule.arguments}:
             hint = suggest(name, rule.arguments)
             raise TypeError(f"{rule.name} got an unexpected keyword argument {name!r}. {hint}")
-        self._stepper = Stepper(rule, Aliases(rule, rule.defaults))
+        self._stepper = Stepper(rule)
         with contextlib.ExitStack() as callers:
             for hook in hooks.on_construction:
                 callers.enter_context(hook(self, stated))
@@ -163,45 +147,31 @@ class Optimizer(torch.optim.Optimizer):
                 arguments["params"] = rule.route(model, arguments)
             self._stated = set(stated)  # A checkpoint is not to override these without a word.
             if rule.prepare:
-                before = arguments | {name: _parsed(rule, name, arguments[name]) for name in rule.arguments}
+                before = arguments | {name: rule.parsed(name, arguments[name]) for name in rule.arguments}
                 rule.prepare(arguments := dict(before))
                 self._stated |= {k for k, x in arguments.items() if isinstance(x, str) and x != before.get(k)}
             params = adoption.copy_if_param_groups(arguments.pop("params"))
-            self._stepper.aliases = Aliases(rule, arguments)
+            self._stepper.aliases = Aliases(rule, arguments, stated)
             self._stepper.set_capturable(arguments)
             given = {name: value for name, value in arguments.items() if name not in rule.presets}
-            super().__init__(params, with_given_tensors(parsed(given, rule.parsers), given) | self._marks())
+            super().__init__(
+                params, with_given_tensors(parsed(given, rule.parsers), given) | marks_of(rule.name)
+            )
         self._routing = Routing(model) if rule.route and isinstance(model, nn.Module) else None
         if rule.after_init:
             rule.after_init(self)
 
-    def _marks(self) -> Group:
-        rule = self._rule.name
-        return {
-            added.ADDED_KEY: added.NONE_ADDED,
-            added.RULE_KEY: rule,
-            added.VERSION_KEY: added.FORMAT_VERSION,
-        }
-
     def __getstate__(self) -> dict[str, Any]:
-        stepper, states = (
-            self._stepper,
-            {param: checkpoint.saved(state) for param, state in self.state.items()},
-        )
-        return super().__getstate__() | {
-            "state": defaultdict(dict, states),
-            "steps": int(stepper.clock.steps),
-            "capturable": bool(stepper.capturable),
-        }
+        states = defaultdict(dict, {param: checkpoint.saved(state) for param, state in self.state.items()})
+        steps, capturable = int(self._stepper.clock.steps), bool(self._stepper.capturable)
+        return super().__getstate__() | {"state": states, "steps": steps, "capturable": capturable}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(
-            {key: value for key, value in state.items() if key not in ("capturable", "steps")}
-        )
+        super().__setstate__({key: state[key] for key in state.keys() - {"capturable", "steps"}})
         self.defaults.pop("differentiable", None)  # torch has just added it
         if not hasattr(self, "_stepper"):  # in a copy
-            aliases = Aliases(self._rule, {**self._rule.defaults, **self.defaults})
-            self._stepper, self._stated = Stepper(self._rule, aliases, state.get("steps", 0)), set()
+            self._stepper, self._stated = Stepper(self._rule, state.get("steps", 0)), set()
+            self._stepper.aliases = Aliases(self._rule, self._rule.defaults | self.defaults)
             self._stepper.set_capturable(state)
             for param in filter(self.state.get, params_of(self)):
                 self.state[param] = unpacked(self.state[param], self._layout(param), self._stepper.clock)
@@ -215,9 +185,7 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"A parameter group must be a dict, not {type(param_group).__name__}.")
         parts, count = [adoption.as_written(param_group)], len(self.param_groups)
         if self._routing:
-            parts = with_later_group(
-                self._rule, self._routing.model, parts[0], self.param_groups, self.defaults
-            )
+            parts = with_later_group(self._rule, self._routing.model, parts[0], self)
         try:
             for part in parts:
                 self._add_group(part)
@@ -234,16 +202,14 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper.set_capturable(parts[0])
 
     def _add_group(self, written: Group) -> None:
-        rule, marks = self._rule, self._marks()
-        warn_of_misspelt_keys(written, {*rule.parsers, *rule.aliases, *marks})
+        rule, marks = self._rule, marks_of(self._rule.name)
+        rule.warn_of_misspelt_keys(written)
         first = self.param_groups[0] if self.param_groups else self.defaults
         shared = {name: first[name] for name in rule.shared}
         group = {**self.defaults, **shared, **written, **marks}
         group.setdefault("decay_base_lr", group["lr"])
         group |= self._stepper.aliases.translated(group, written) | written | marks
-        starts = {
-            name: group[x.start] if isinstance(x.start, str) else x.start for name, x in rule.running.items()
-        }
+        starts = {name: group.get(value.start, value.start) for name, value in rule.running.items()}
         if rule.shares_running and self.param_groups:
             starts = {name: first[name] for name in starts}
         group = with_given_tensors(parsed(starts | group, rule.parsers), group)
@@ -409,14 +375,6 @@ class Optimizer(torch.optim.Optimizer):
 
 
 RuleOptimizer = Optimizer  # for the modules that also name torch's class
-
-
-def _parsed(rule: Rule, name: str, value: Any) -> Any:
-    """A default may be a mere marker for `prepare`, and a tensor stays its owner's."""
-    option = rule.arguments[name]
-    if tensors_in(value) or (isinstance(value, str) and value == option.default):
-        return value
-    return (optional(option.parse) if option.default is None else option.parse)(name, value)
 
 
 def _named_like_torchs(*bases: type) -> type:

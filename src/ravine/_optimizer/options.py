@@ -132,14 +132,3 @@ def one_of(*choices: str) -> Parser:
         return text
 
     return parse
-
-
-def refused(reason: str) -> Parser:
-    """For a flag of a peer's signature that can only be off here."""
-
-    def parse(name: str, value: Any) -> bool:
-        if parse_flag(name, value):
-            raise ValueError(f"{name}=True is not supported: {reason}")
-        return False
-
-    return parse

@@ -9,11 +9,8 @@ from torch import Tensor
 from ravine._optimizer.settings import Group
 from ravine._runtime.saved_form import StateDict
 
-ADAM_OPTIONS, LION_OPTIONS, MOMENTS = (
-    "lr betas eps weight_decay",
-    "lr betas weight_decay",
-    "exp_avg exp_avg_sq",
-)
+ADAM_OPTIONS, LION_OPTIONS = "lr betas eps weight_decay", "lr betas weight_decay"
+MOMENTS = "exp_avg exp_avg_sq"
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Sorts a module's parameters into groups, for a rule that treats them differently."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ravine._optimizer.rule import Rule
 from ravine._optimizer.settings import Group
@@ -27,9 +28,7 @@ def divided(rule: Rule, model: nn.Module, groups: Iterable[Group], options: Mapp
     return [group for group in parts if group["params"]]
 
 
-def with_later_group(
-    rule: Rule, model: nn.Module, group: Group, groups: Sequence[Group], options: Mapping[str, Any]
-) -> list[Group]:
+def with_later_group(rule: Rule, model: nn.Module, group: Group, optimizer: Optimizer) -> list[Group]:
     """What to add for a group of bare tensors. It stays one group unless its matrices need several."""
     if isinstance(params := group["params"], set):  # which torch refuses
         return [group]
@@ -38,12 +37,13 @@ def with_later_group(
         return [group | {"params": params}]
     names, parts = {param: name for name, param in model.named_parameters()}, [group | {"params": params}]
     if params and names.keys() >= set(params):
-        parts = divided(rule, model, parts, options)
+        parts = divided(rule, model, parts, optimizer.defaults)
         if len(needed := [part for part in parts if any(p.ndim > 1 for p in part["params"])]) == 1:
             parts = [needed[0] | {"params": params}]
-    if groups and "param_names" in groups[0]:  # torch wants names in all groups or in none.
+    if (groups := optimizer.param_groups) and "param_names" in groups[
+        0
+    ]:  # torch wants names in all groups or in none.
         for part in parts:
-            part["param_names"] = [
-                names.get(p, f"group{len(groups)}.{i}") for i, p in enumerate(part["params"])
-            ]
+            numbered = enumerate(part["params"])
+            part["param_names"] = [names.get(param, f"group{len(groups)}.{i}") for i, param in numbered]
     return parts

@@ -1,6 +1,8 @@
 """All that an optimizer knows about its rule."""
 
+import difflib
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,11 +10,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from ravine._compiler.trace import Traits
+from ravine._optimizer.added import marks_of
 from ravine._optimizer.declarations import Option, Running
 from ravine._optimizer.language.chain import Chain
-from ravine._optimizer.options import Parser
+from ravine._optimizer.options import Parser, optional
 from ravine._optimizer.reference import Reference
-from ravine._optimizer.settings import Group, GroupSettings, without_tensors
+from ravine._optimizer.settings import Group, GroupSettings, tensors_in, without_tensors
 from ravine._runtime.layout import Layout
 from ravine._runtime.saved_form import StateDict, packed
 from ravine._runtime.store import decoded
@@ -68,6 +71,18 @@ class Rule:
         """Of a number that a group may hold in a tensor."""
         start = self.running[name].start if name in self.running else 0.0
         return float if isinstance(start, str) else type(start)
+
+    def parsed(self, name: str, value: Any) -> Any:
+        """An argument for `prepare`. A default may be a mere marker, and a tensor stays its owner's."""
+        option = self.arguments[name]
+        if tensors_in(value) or (isinstance(value, str) and value == option.default):
+            return value
+        return (optional(option.parse) if option.default is None else option.parse)(name, value)
+
+    def warn_of_misspelt_keys(self, group: Group) -> None:
+        for key in group.keys() - (known := {*self.parsers, *self.aliases, *marks_of(self.name)}):
+            if near := difflib.get_close_matches(str(key), known, n=1, cutoff=0.85):
+                warnings.warn(f"The group key {key!r} has no effect. Did you mean {near[0]!r}?", stacklevel=6)
 
     def settings(self, capturable: bool = False) -> GroupSettings:
         return GroupSettings(self.parsers, self.chain.switches, self.running, capturable)

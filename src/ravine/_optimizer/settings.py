@@ -1,8 +1,6 @@
 """Reads a parameter group's options: when it is added, and again on every step."""
 
-import difflib
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import is_, itemgetter
 from typing import Any
@@ -13,15 +11,8 @@ from torch.optim import Optimizer
 
 from ravine._backends.interface import Scalar
 from ravine._compiler.trace import Traits, Varying
-from ravine._optimizer.declarations import IMPLEMENTATION, SHARED, Running
-from ravine._optimizer.options import (
-    FINITE,
-    NON_NEGATIVE,
-    Parser,
-    parse_flag,
-    parse_number,
-    whole,
-)
+from ravine._optimizer.declarations import IMPLEMENTATION, SHARED, Option, Running
+from ravine._optimizer.options import FINITE, NON_NEGATIVE, Parser, parse_flag, parse_number, whole
 from ravine._runtime.host import leaves_of
 
 Group = dict[str, Any]
@@ -72,12 +63,6 @@ def with_given_tensors(group: Group, given: Mapping[str, Any]) -> Group:
     return group | tensors
 
 
-def warn_of_misspelt_keys(group: Mapping[str, Any], known: set[str]) -> None:
-    for key in group.keys() - known:
-        if nearest := difflib.get_close_matches(str(key), known, n=1, cutoff=0.85):
-            warnings.warn(f"The group key {key!r} has no effect. Did you mean {nearest[0]!r}?", stacklevel=6)
-
-
 def check_shared(groups: Sequence[Group], names: Iterable[str], remedy: str) -> None:
     for name in names:
         for group in groups[1:]:
@@ -88,15 +73,22 @@ def check_shared(groups: Sequence[Group], names: Iterable[str], remedy: str) -> 
                 )
 
 
-def running_parser(declared: Running) -> Parser:
-    def parse(name: str, value: Any) -> float:
-        """A run that has diverged may hold NaN."""
-        if (number := float(value)) < 0 and not declared.is_signed:
-            raise ValueError(f"{name} is {number}, which no step can give. Leave it as the optimizer set it.")
-        return number
+def _never_negative(name: str, value: Any) -> float:
+    """A run that has diverged may hold NaN."""
+    if (number := float(value)) < 0:
+        raise ValueError(f"{name} is {number}, which no step can give. Leave it as the optimizer set it.")
+    return number
 
+
+def parsers_of(declared: Mapping[str, Any]) -> dict[str, Parser]:
+    """For all that a group holds: the options, and then the running values."""
+    parsers = COMMON_OPTIONS | {name: x.parse for name, x in declared.items() if isinstance(x, Option)}
     by_type: dict[type, Parser] = {bool: parse_flag, int: whole(0)}
-    return by_type.get(type(declared.start), parse)
+    for name, running in declared.items():
+        if isinstance(running, Running):
+            as_float = (lambda _, value: float(value)) if running.is_signed else _never_negative
+            parsers[name] = by_type.get(type(running.start), as_float)
+    return parsers
 
 
 def _trait(value: Any) -> Any:

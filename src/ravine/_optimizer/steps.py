@@ -43,8 +43,8 @@ _PARTIAL_STEP = (
 class Stepper:
     """All that an optimizer keeps from step to step, besides its groups and its state."""
 
-    def __init__(self, rule: Rule, aliases: Aliases, steps: int = 0) -> None:
-        self.rule, self.aliases, self.clock = rule, aliases, Clock(steps)
+    def __init__(self, rule: Rule, steps: int = 0) -> None:
+        self.rule, self.aliases, self.clock = rule, Aliases(rule, rule.defaults), Clock(steps)
         self.capturable: Capturable | None = None
         self.partition: Partition | None = None
         self.backward: BackwardHooks | None = None
@@ -252,5 +252,5 @@ def step_alone(rule: Rule, group: Group, param: Tensor, state: StateDict, told: 
     """Tries a step on a copy of one parameter and its state. It may be `told` the next running values."""
     groups = [group | {"params": [param], "max_grad_norm": None}]  # One norm is not the global one.
     optimizer: Any = SimpleNamespace(param_groups=groups, state={param: state})
-    (aliases := Aliases(rule, rule.defaults)).start(groups)
-    Stepper(rule, aliases).step(optimizer, {0: told} if told else None)
+    (stepper := Stepper(rule)).aliases.start(groups)
+    stepper.step(optimizer, {0: told} if told else None)

@@ -48,25 +48,13 @@ def _where_on_host(condition: Any, if_true: Any, if_false: Any) -> Any:
 
 
 _Operations = dict[str, Callable[..., Any]]
-_OPERATORS: _Operations = {
-    **{
-        name: getattr(operator, name) for name in ("add", "sub", "mul", "pow", "mod", "abs", "lt", "le", "eq")
-    },
-    "div": operator.truediv,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-}
+_NAMED_ALIKE = ("add", "sub", "mul", "pow", "mod", "abs", "lt", "le", "eq", "xor")
+_OPERATORS: _Operations = {name: getattr(operator, name) for name in _NAMED_ALIKE}
+_OPERATORS |= {"div": operator.truediv, "and": operator.and_, "or": operator.or_}
 _FUNCTIONS = ("sqrt", "log", "exp", "tanh", "sign")
-_ON_HOST: _Operations = {
-    **_OPERATORS,
-    **{name: getattr(np, name) for name in _FUNCTIONS},
-    **{"atan2": np.arctan2, "where": _where_on_host},
-}
-_ON_DEVICE: _Operations = {
-    **_OPERATORS,
-    **{name: getattr(torch, name) for name in (*_FUNCTIONS, "atan2", "where")},
-}
+_ON_HOST = _OPERATORS | {name: getattr(np, name) for name in _FUNCTIONS}
+_ON_HOST |= {"atan2": np.arctan2, "where": _where_on_host}
+_ON_DEVICE = _OPERATORS | {name: getattr(torch, name) for name in (*_FUNCTIONS, "atan2", "where")}
 
 
 def _on_device(op: str, args: Sequence[Any], upload: Uploads, name: Hashable) -> Any:

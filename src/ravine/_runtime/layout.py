@@ -8,17 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ravine._compiler import roles
 from ravine._compiler.expr import Space, Stored, is_4_bit, tensor_dtype
 from ravine._compiler.kernel import Grid
 from ravine._compiler.program import Program, program_for
-from ravine._compiler.roles import (
-    BLOCKS,
-    SMALLEST_CODED_BY_ROWS,
-    SMALLEST_CODED_TENSOR,
-    Role,
-    block_size,
-    precision,
-)
 from ravine._compiler.trace import StepFunction, Traits, Variant
 from ravine._distributed import sharding
 from ravine._runtime.matrices import matrices_of
@@ -58,7 +51,7 @@ def _transposition(tensor: Tensor) -> tuple[int, int] | None:
 
 
 @functools.cache
-def _keeping(name: str, role: Role) -> StepFunction:
+def _keeping(name: str, role: roles.Role) -> StepFunction:
     """A rule that only has this state."""
     return lambda x, options: (x.state(name, role), x.weight)[1]
 
@@ -79,7 +72,7 @@ class Layout:
                 "Use fp32, bf16, fp16 or fp64 for both, or complex numbers for both."
             )
         self._dtypes = dtype_name(dtypes[0].to_real()), dtype_name(dtypes[1].to_real())
-        self.precision = precision(self._dtypes[0])
+        self.precision = roles.precision(self._dtypes[0])
         variant = Variant(rule, traits, *self._dtypes, ndim=min(max(param.ndim, 1), 3), block=0)
         self.program: Program = program_for(variant)
         options, size = dict(traits), math.prod(self.shape)
@@ -87,15 +80,15 @@ class Layout:
         is_flattened = self.program.is_flattened and param.ndim > 2
         self._axes = sharding.MATRIX_AXES if is_flattened else sharding.STACK_AXES
         self.sharding = sharding.Sharding(param, self._axes) if sharding.is_sharded(param) else None
-        self.possible_block = block_size(self.shape, self.program.is_factored and not is_flattened)
+        self.possible_block = roles.block_size(self.shape, self.program.is_factored and not is_flattened)
         self.block = 0
-        self.is_coded_by_rows = bool(self.possible_block) and size >= SMALLEST_CODED_BY_ROWS
+        self.is_coded_by_rows = bool(self.possible_block) and size >= roles.SMALLEST_CODED_BY_ROWS
         # Blocks may run through the whole tensor where nothing needs its rows apart.
         self.is_flat = param.ndim > 1 and not (
             self.possible_block or self.sharding or self.program.is_factored or options.get("sparse")
         )
-        self.possible_block = BLOCKS[0] if self.is_flat else self.possible_block
-        is_large = self.is_coded_by_rows if self.sharding else size >= SMALLEST_CODED_TENSOR
+        self.possible_block = roles.BLOCKS[0] if self.is_flat else self.possible_block
+        is_large = self.is_coded_by_rows if self.sharding else size >= roles.SMALLEST_CODED_TENSOR
         if options["state_format"] in ("8bit", "4bit") and is_large:
             self.program = program_for(variant._replace(block=self.possible_block))
             self.block = self.possible_block if self.program.quantized else 0
@@ -183,17 +176,8 @@ class Layout:
     def facts(self) -> tuple[Any, ...]:
         """Two layouts that have the same facts can share a row of a kernel's table."""
         cuts = self.sharding and (self.sharding.cuts, self.sharding.split)
-        return (
-            self.program,
-            self.shape,
-            self.device,
-            self.order,
-            self._transposition,
-            self.is_flat,
-            self.is_fusable,
-            self.is_staged,
-            cuts,
-        )
+        memory = self.device, self.order, self._transposition, self.is_flat, self.is_fusable, self.is_staged
+        return self.program, self.shape, memory, cuts
 
     def _check_cuts(self) -> None:
         """Refuses shards that quantized state cannot follow."""
@@ -254,12 +238,8 @@ class Layout:
         return torch.view_as_complex(part) if is_pairs and holds_its_values(part) else part
 
     def state_bytes(self) -> int:
-        sizes = (
-            (each.array_shape(a, each.shape), torch_dtype(a))
-            for each in self.parts
-            for a in each.program.arrays
-        )
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in sizes)
+        arrays = ((part, array) for part in self.parts for array in part.program.arrays)
+        return sum(math.prod(part.array_shape(a, part.shape)) * torch_dtype(a).itemsize for part, a in arrays)
 
     def global_size(self, axis: Space) -> int:
         return math.prod(self.shape[self._axes[axis]])
@@ -275,7 +255,9 @@ class Layout:
             return ()
         if self.sharding and set(self.sharding.split.axes) - {Space.BATCH_AXIS}:
             return ()
-        if not rows * columns or (len(self.shape) < 4 and math.prod(self.shape) < SMALLEST_CODED_TENSOR):
+        if not rows * columns or (
+            len(self.shape) < 4 and math.prod(self.shape) < roles.SMALLEST_CODED_TENSOR
+        ):
             return ()
         if rows * columns <= _MOST_UNROLLED_ELEMENTS and not self.block:
             return rows, columns

@@ -65,15 +65,9 @@ class QuantizedTensor(Tensor):
 
     def __new__(cls, source: Codes, views: tuple[_View, ...] = ()) -> "QuantizedTensor":
         like, (_, parts, squares) = _viewed(source.empty("meta"), views), source.encoded
+        geometry, device = (like.shape, like.stride(), like.storage_offset()), parts[0].device
         with torch.inference_mode(False):
-            self: QuantizedTensor = _torch.wrapper_tensor(
-                cls,
-                like.shape,
-                like.stride(),
-                like.storage_offset(),
-                dtype=like.dtype,
-                device=parts[0].device,
-            )
+            self: QuantizedTensor = _torch.wrapper_tensor(cls, *geometry, dtype=like.dtype, device=device)
         self.source, self.views = source, views
         self.parts, self.relative_to = (None, None) if views else parts, squares and squares.parts
         return self

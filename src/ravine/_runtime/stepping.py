@@ -1,6 +1,7 @@
 """One step of a bucket: each stage's numbers, its launches, and the torch code between them."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -55,9 +56,7 @@ class _Leaves(dict[tuple[Any, ...], Scalar]):
                 ]
                 self[key] = self._by_group(found, members)
             case _:
-                self[key] = self._by_group(
-                    [self.groups[number].leaves[key] for number in self.numbers], members
-                )
+                self[key] = self._by_group([self.groups[n].leaves[key] for n in self.numbers], members)
         return self[key]
 
     def _by_group(self, values: Sequence[Any], members: slice) -> Scalar:
@@ -70,12 +69,8 @@ class _Leaves(dict[tuple[Any, ...], Scalar]):
             return np.asarray(np.take(values, group_of))
         device = self.bucket.device
         wide = widest_float(device)
-        tensors = [
-            value.to(device, wide)
-            if isinstance(value, Tensor)
-            else torch.full((), value, dtype=wide, device=device)
-            for value in values
-        ]
+        filled = functools.partial(torch.full, (), dtype=wide, device=device)
+        tensors = [value.to(device, wide) if isinstance(value, Tensor) else filled(value) for value in values]
         return torch.stack(tensors)[self.bucket.upload("groups", group_of)]
 
 
@@ -137,12 +132,9 @@ class BucketStep:
     def _transform(self, array: Stored, transform: Transform) -> None:
         bucket, indices = self.bucket, self._active.indices
         members = [bucket.members[index] for index in indices]
-        jobs = [
-            collectives.Share(place, member.layout.sharding, part.view(member.layout.local_shape))
-            for place, (member, part) in enumerate(
-                zip(members, self._arrays[array.name].select(indices), strict=True)
-            )
-        ]
+        parts = zip(members, self._arrays[array.name].select(indices), strict=True)
+        views = ((member.layout.sharding, part.view(member.layout.local_shape)) for member, part in parts)
+        jobs = [collectives.Share(place, *view) for place, view in enumerate(views)]
         jobs.sort(key=lambda job: members[job.number].layout.shape)  # so that each rank gets as many of each
 
         def work(wholes: list[tuple[int, Tensor]]) -> None:

@@ -13,7 +13,7 @@ from ravine._advice.kinds import decays_by_schedule
 from ravine._advice.translation.measure import SETTLED_STEPS, measure, trainable
 from ravine._advice.translation.source import NO_MATRIX, Source, adamw_lr, decay_per_step, family_of
 from ravine._advice.translation.targets import TARGETS, Proposal, Setting, rounded, with_projection
-from ravine._config.names import NATIVE, OWN, find_recipe
+from ravine._config.names import NATIVE, RECIPES, find_recipe
 from ravine._config.recipes import Dialect, Recipe, rule_defaults
 from ravine._optimizer.options import POSITIVE
 
@@ -119,7 +119,7 @@ def translate(optimizer: Optimizer, to: str, *, batch_ratio: float = 1.0) -> Tra
 
 def find_target(name: str, table: Dialect = NATIVE) -> Recipe:
     recipe = find_recipe(name, table)
-    if recipe.rule not in (*(OWN[each].rule for each in _TARGET_NAMES), rules.AdaLRLion, rules.ClipLion):
+    if recipe.rule not in (*(RECIPES[each].rule for each in _TARGET_NAMES), rules.AdaLRLion, rules.ClipLion):
         choices = ", ".join(_TARGET_NAMES)
         raise ValueError(f"Cannot translate to {name!r}. Choose from: {choices}, or a form such as lion8bit.")
     return recipe

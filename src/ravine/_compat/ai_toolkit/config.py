@@ -7,7 +7,7 @@ from typing import Any
 from ravine._compat.packages import ADAFACTOR, DECOUPLED_ADAM, ROUNDING, bnb
 from ravine._config.choices import Choice, raise_small_lrs
 from ravine._config.flat import FlatTool
-from ravine._config.names import OWN
+from ravine._config.names import RECIPES
 from ravine._config.recipes import Dialect, Recipe, choice, implementation_detail, renamed
 from ravine._config.sections import Section, View, count, number
 from ravine._config.tool import RunPlan, batch_size, warmup, word, words
@@ -25,23 +25,23 @@ def _multiplier(recipe: Recipe) -> Recipe:
     return replace(recipe, small_lr_means_one=True)
 
 
-_OWN_8BIT_ADAM = DECOUPLED_ADAM.using(eps=1e-6, state_format="8bit").translating(
+_8BIT_ADAM = DECOUPLED_ADAM.using(eps=1e-6, state_format="8bit").translating(
     decouple=renamed("decoupled_weight_decay")
 )
 
 _NAMES = Dialect(
     {
-        "adam": OWN["adam"].using(eps=1e-6),
-        "adamw": OWN["adamw"].using(eps=1e-6),
-        "adagrad": OWN["adagrad"],
-        "lion": OWN["lion"],
-        "lion8bit": bnb(OWN["lion"], "8bit"),
+        "adam": RECIPES["adam"].using(eps=1e-6),
+        "adamw": RECIPES["adamw"].using(eps=1e-6),
+        "adagrad": RECIPES["adagrad"],
+        "lion": RECIPES["lion"],
+        "lion8bit": bnb(RECIPES["lion"], "8bit"),
         "adam8bit": bnb(DECOUPLED_ADAM.using(eps=1e-6), "8bit"),
-        "adamw8bit": bnb(OWN["adamw"].using(eps=1e-6), "8bit"),
-        "ademamix8bit": bnb(OWN["ademamix"].using(eps=1e-6), "8bit"),
-        "adam8": _OWN_8BIT_ADAM,
+        "adamw8bit": bnb(RECIPES["adamw"].using(eps=1e-6), "8bit"),
+        "ademamix8bit": bnb(RECIPES["ademamix"].using(eps=1e-6), "8bit"),
+        "adam8": _8BIT_ADAM,
         # ai-toolkit passes `decouple` itself here.
-        "adamw8": OWN["adamw"]
+        "adamw8": RECIPES["adamw"]
         .using(eps=1e-6, weight_decay=0.0, state_format="8bit")
         .translating(decouple=choice({"true": {}}, "Use adam8 for an L2 penalty.")),
         "adafactor": ADAFACTOR.translating(
@@ -51,12 +51,14 @@ _NAMES = Dialect(
             do_paramiter_swapping=choice({"false": {}}, "Set it beside `optimizer`, under `train`."),
             paramiter_swapping_factor=implementation_detail,
         ),
-        "prodigy": _multiplier(OWN["prodigy"].using(eps=1e-6)),
-        "prodigy8bit": _multiplier(OWN["prodigy"].using(eps=1e-6, state_format="8bit")),
-        "dadaptation": replace(_multiplier(OWN["dadapt_adam"].using(eps=1e-6)), successor="dadaptationadam"),
-        "dadaptationadam": _multiplier(OWN["dadapt_adam"].using(eps=1e-6)),
-        "dadaptationlion": _multiplier(OWN["dadapt_lion"]),
-        "adamw_schedule_free": OWN["schedule_free_adamw"],
+        "prodigy": _multiplier(RECIPES["prodigy"].using(eps=1e-6)),
+        "prodigy8bit": _multiplier(RECIPES["prodigy"].using(eps=1e-6, state_format="8bit")),
+        "dadaptation": replace(
+            _multiplier(RECIPES["dadapt_adam"].using(eps=1e-6)), successor="dadaptationadam"
+        ),
+        "dadaptationadam": _multiplier(RECIPES["dadapt_adam"].using(eps=1e-6)),
+        "dadaptationlion": _multiplier(RECIPES["dadapt_lion"]),
+        "adamw_schedule_free": RECIPES["schedule_free_adamw"],
     },
     lacking=dict.fromkeys(["automagic", "automagic2", "automagic3", "automagicexperiment"], "adafactor"),
     patterns={

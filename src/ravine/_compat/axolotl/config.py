@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ravine._compat.transformers.config import NAMES, Transformers, undecayed
 from ravine._config.grouping import Group, require_module, sort_into
-from ravine._config.names import OWN
+from ravine._config.names import RECIPES
 from ravine._config.sections import View
 from ravine._config.tool import TrainingConfig, words
 from ravine._config.tree import readable
@@ -19,9 +19,9 @@ _NAMES = replace(
     NAMES,
     recipes={
         **NAMES.recipes,
-        "muon": OWN["muon"].using(adjust_lr_fn="match_rms_adamw", adamw_betas=(0.95, 0.95)),
-        "came_pytorch": OWN["came"],
-        "optimi_adamw": OWN["adamw"].using(betas=(0.9, 0.99), eps=1e-6, weight_rounding="compensated"),
+        "muon": RECIPES["muon"].using(adjust_lr_fn="match_rms_adamw", adamw_betas=(0.95, 0.95)),
+        "came_pytorch": RECIPES["came"],
+        "optimi_adamw": RECIPES["adamw"].using(betas=(0.9, 0.99), eps=1e-6, weight_rounding="compensated"),
     },
     lacking={
         **NAMES.lacking,
@@ -79,11 +79,8 @@ class Axolotl(Transformers):
         if ratio:
             embedding = NON_NEGATIVE("loraplus_lr_embedding", view.get("loraplus_lr_embedding") or 1e-6)
             notices = [UserWarning("With loraplus_lr_ratio, weight_decay has no effect, in axolotl or here.")]
-            return replace(
-                config,
-                details={"loraplus": (lr * ratio, embedding)},
-                notices=(*config.notices, *(notices if config.options.get("weight_decay") else ())),
-            )
+            all_notices = (*config.notices, *(notices if config.options.get("weight_decay") else ()))
+            return replace(config, details={"loraplus": (lr * ratio, embedding)}, notices=all_notices)
         if not (rates or scale or lr_groups):
             return config
         embedding = lr * scale or rates.get("embedding_lr", (0,))[0] or lr
@@ -118,10 +115,6 @@ class Axolotl(Transformers):
             )
             return 2 if param in spared else next(places, 0)
 
-        options = [
-            {},
-            {"lr": config.details["embedding"], **no_decay},
-            no_decay,
-            *({"lr": lr} for _, lr in lr_groups),
-        ]
+        options = [{}, {"lr": config.details["embedding"], **no_decay}, no_decay]
+        options += [{"lr": lr} for _, lr in lr_groups]
         return [group for group in sort_into(model, options, by_module) if group["params"]], ()

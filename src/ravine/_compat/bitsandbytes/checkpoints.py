@@ -91,8 +91,8 @@ class OneState(Reference):
     def write_options(self, group: Group, states: Sequence[StateDict]) -> Group:
         return {"eps": 0.0}
 
-    def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
-        return {"step": own["step"], **_written(1, own["exp_avg"], param, group)}
+    def write_state(self, state: StateDict, param: Tensor, group: Group) -> StateDict:
+        return {"step": state["step"], **_written(1, state["exp_avg"], param, group)}
 
 
 class BnbAdam(Reference):
@@ -102,9 +102,9 @@ class BnbAdam(Reference):
     def read_state(self, saved: StateDict, param: Tensor, group: Group) -> StateDict:
         return {"step": saved["step"], "exp_avg": _state(saved, 1), "exp_avg_sq": _state(saved, 2)}
 
-    def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
-        moments = _written(1, own["exp_avg"], param, group) | _written(2, own["exp_avg_sq"], param, group)
-        return {"step": own["step"], **moments}
+    def write_state(self, state: StateDict, param: Tensor, group: Group) -> StateDict:
+        moments = _written(1, state["exp_avg"], param, group) | _written(2, state["exp_avg_sq"], param, group)
+        return {"step": state["step"], **moments}
 
 
 def _momenta_scales(saved: StateDict, count: int) -> Sequence[Tensor | None]:
@@ -140,15 +140,12 @@ class BnbAdEMAMix(Reference):
         )
         return {"step": saved["step"], "exp_avg": fast, "exp_avg_slow": slow, "exp_avg_sq": _state(saved, 2)}
 
-    def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
-        momenta = torch.stack([own["exp_avg"], own["exp_avg_slow"]])
+    def write_state(self, state: StateDict, param: Tensor, group: Group) -> StateDict:
+        momenta = torch.stack([state["exp_avg"], state["exp_avg_slow"]])
         if self.is_exported:  # The plain export has the 32-bit layout.
-            return {"step": own["step"], "state1": momenta, "state2": own["exp_avg_sq"]}
-        return {
-            "step": own["step"],
-            **_written(1, momenta, param, group),
-            **_written(2, own["exp_avg_sq"], param, group),
-        }
+            return {"step": state["step"], "state1": momenta, "state2": state["exp_avg_sq"]}
+        moments = _written(1, momenta, param, group) | _written(2, state["exp_avg_sq"], param, group)
+        return {"step": state["step"], **moments}
 
 
 _BNB = OneState("", options=ADAM_OPTIONS, state=KEYS, marks="state1", is_exported=False)
@@ -172,18 +169,14 @@ _BNB_ADEMAMIX = BnbAdEMAMix(
     is_wide=True,
 )
 _IN_8_BITS = "bitsandbytes.optim.{}8bit"
+_PLAIN_ADAGRAD = {"lr_decay": 0, "initial_accumulator_value": 0, "maximize": False}
 REFERENCES = [
     replace(_BNB_ADAM, path=_IN_8_BITS.format("AdamW")),
     _BNB_ADEMAMIX,
     replace(_BNB_ADEMAMIX, path=_IN_8_BITS.format("AdEMAMix"), is_exported=False),
     replace(_BNB, name="bitsandbytes' Lion", path=_IN_8_BITS.format("Lion"), rules="Lion", is_wide=True),
     replace(_BNB, name="bitsandbytes' SGD", rules="SGD", implied={"nesterov": False, "maximize": False}),
-    replace(
-        _BNB,
-        name="bitsandbytes' Adagrad",
-        rules="Adagrad",
-        implied={"lr_decay": 0, "initial_accumulator_value": 0, "maximize": False},
-    ),
+    replace(_BNB, name="bitsandbytes' Adagrad", rules="Adagrad", implied=_PLAIN_ADAGRAD),
     replace(_BNB, name="bitsandbytes' RMSprop", rules="RMSprop"),
 ]
 NESTING_KEYS.append("__bnb_optimizer_quant_state__")  # since 0.49.2

@@ -34,15 +34,8 @@ def patch_engine(module: ModuleType) -> None:
         engine._config.zero_allow_untested_optimizer = True
         params = list(model_parameters)
         groups = params if params and isinstance(params[0], dict) else [{"params": params}]
-        optimizer = build(
-            choice,
-            route(
-                choice.recipe.rule,
-                engine.module,
-                [g | {"params": list(g["params"])} for g in groups],
-                choice.options,
-            ),
-        )
+        groups = [group | {"params": list(group["params"])} for group in groups]
+        optimizer = build(choice, route(choice.recipe.rule, engine.module, groups, choice.options))
         if not is_flat:  # Otherwise the optimizer holds copies of the parameters.
             watch_for_left_out(optimizer, engine.module)
         return started(optimizer, choice.doctor, engine.module)
@@ -54,11 +47,6 @@ def patch_engine(module: ModuleType) -> None:
         optimizer = unwrapped(engine.basic_optimizer)
         if optimizer and engine.monitor.enabled and engine.global_rank == 0 and engine.global_steps != steps:
             values = step_size(optimizer) | {"grad_norm": engine.get_global_grad_norm()}
-            engine.monitor.write_events(
-                [
-                    (f"Train/Samples/{key}", float(x), engine.global_samples)
-                    for key, x in values.items()
-                    if x is not None
-                ]
-            )
+            known = {f"Train/Samples/{key}": float(x) for key, x in values.items() if x is not None}
+            engine.monitor.write_events([(*pair, engine.global_samples) for pair in known.items()])
         return result

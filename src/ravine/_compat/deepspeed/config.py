@@ -4,7 +4,7 @@ from typing import Any
 
 from ravine._compat.packages import DECOUPLED_ADAM
 from ravine._config.block import BlockTool
-from ravine._config.names import OWN
+from ravine._config.names import RECIPES
 from ravine._config.recipes import Dialect, choice, implementation_detail, renamed
 from ravine._config.sections import View, count, number
 from ravine._config.tool import RunPlan, warmup, words
@@ -16,10 +16,10 @@ _NAMES = Dialect(
         "Adam": DECOUPLED_ADAM.translating(
             **_DETAILS, adam_w_mode=renamed("decoupled_weight_decay"), bias_correction=_CORRECTED
         ),
-        "AdamW": OWN["adamw"]
+        "AdamW": RECIPES["adamw"]
         .using(weight_decay=0.0)
         .translating(**_DETAILS, adam_w_mode=implementation_detail, bias_correction=_CORRECTED),
-        "Lamb": OWN["lamb"]
+        "Lamb": RECIPES["lamb"]
         .using(variant="deepspeed")
         .translating(
             max_coeff=renamed("max_trust_ratio"),
@@ -27,9 +27,9 @@ _NAMES = Dialect(
             eps_inside_sqrt=choice({"false": {}}),
             amsgrad=choice({"false": {}}),
         ),
-        "Lion": OWN["lion"].using(lr=1e-3).translating(**_DETAILS),
-        "Adagrad": OWN["adagrad"],
-        "SGD": OWN["sgd"],
+        "Lion": RECIPES["lion"].using(lr=1e-3).translating(**_DETAILS),
+        "Adagrad": RECIPES["adagrad"],
+        "SGD": RECIPES["sgd"],
     },
     lacking={
         **dict.fromkeys(["OneBitAdam", "ZeroOneAdam", "MuAdam", "MuAdamW"], "Adam"),

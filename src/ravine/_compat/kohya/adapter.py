@@ -76,14 +76,14 @@ def _add_to_logs() -> None:
     @wrapping(Accelerator, "log")
     def _(original: Any, accelerator: Any, values: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         norm = getattr(accelerator, "_ravine_grad_norm", None)
-        own = latest_step_size() | ({} if norm is None else {"grad_norm": float(norm)})
-        return original(accelerator, own | values if values else values, *args, **kwargs)
+        added = latest_step_size() | ({} if norm is None else {"grad_norm": float(norm)})
+        return original(accelerator, added | values if values else values, *args, **kwargs)
 
 
 def patch_fused_pass(module: ModuleType) -> None:
     @wrapping(module, "patch_adafactor_fused")
     def _(original: Any, optimizer: Any) -> None:
-        if own := unwrapped(optimizer):
-            optimizer.step_param = own.step_parameter
+        if inner := unwrapped(optimizer):
+            optimizer.step_param = inner.step_parameter
         else:
             original(optimizer)

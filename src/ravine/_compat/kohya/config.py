@@ -11,25 +11,25 @@ from ravine._compat.packages import ADAFACTOR, BNB_CLASSES, CLASS_PATHS, LACKING
 from ravine._config.arguments import parse_arguments
 from ravine._config.flat import FlatTool, is_set
 from ravine._config.grouping import Group, is_lora_b, refine, require_module, sort_into
-from ravine._config.names import OWN
+from ravine._config.names import RECIPES
 from ravine._config.recipes import Dialect
 from ravine._config.sections import Section, View, clean_key, count, number
 from ravine._config.tool import RunPlan, TrainingConfig, batch_size, warmup, word, words
 from ravine._optimizer.options import NON_NEGATIVE
 
-_NESTEROV = OWN["sgd"].using(momentum=0.9, nesterov=True)
+_NESTEROV = RECIPES["sgd"].using(momentum=0.9, nesterov=True)
 _RELATIVE_ADAFACTOR = replace(ADAFACTOR, options={})
 _NAMES = Dialect(
     {
-        "AdamW": OWN["adamw"],
-        "Lion": OWN["lion"],
-        "Prodigy": OWN["prodigy"],
+        "AdamW": RECIPES["adamw"],
+        "Lion": RECIPES["lion"],
+        "Prodigy": RECIPES["prodigy"],
         "SGDNesterov": _NESTEROV,
         "SGDNesterov8bit": bnb(_NESTEROV, "8bit"),
-        "DAdaptAdam": OWN["dadapt_adam"],
-        "DAdaptLion": OWN["dadapt_lion"],
+        "DAdaptAdam": RECIPES["dadapt_adam"],
+        "DAdaptLion": RECIPES["dadapt_lion"],
         "Adafactor": _RELATIVE_ADAFACTOR,
-        "AdamWScheduleFree": OWN["schedule_free_adamw"],
+        "AdamWScheduleFree": RECIPES["schedule_free_adamw"],
         **BNB_CLASSES,
         # kohya imports a dotted name. Here it is only looked up.
         **CLASS_PATHS,
@@ -150,11 +150,8 @@ class Kohya(FlatTool):
         common, for_unet, for_encoders = (config.details.get(key) for key in _LORAPLUS_KEYS)
         has_loraplus = common or for_unet or for_encoders
         model = require_module(params, "LoRA+") if has_loraplus else params
-        parts = (
-            self._parts(model, rates)
-            if isinstance(model, nn.Module) and (len(rates) > 1 or has_loraplus)
-            else []
-        )
+        is_divided = isinstance(model, nn.Module) and (len(rates) > 1 or has_loraplus)
+        parts = self._parts(model, rates) if is_divided else []
         remarks = []
         if not parts and not {rate for each in rates.values() for rate in each} <= {0, lr}:
             remarks.append(
@@ -178,7 +175,7 @@ class Kohya(FlatTool):
         encoder_count, has_unet = sum(map(bool, by_encoder.values())), any(map(_UNET.search, names))
         if not (encoder_count or has_unet):
             return []
-        lrs = [_encoder_lr(rates, each, own, encoder_count == 1) for each, own in by_encoder.items()]
+        lrs = [_encoder_lr(rates, each, members, encoder_count == 1) for each, members in by_encoder.items()]
         lrs += [rates.get("unet_lr", rates["learning_rate"])[0], rates["learning_rate"][0]]
 
         def place(name: str, _: Tensor) -> int:
@@ -186,11 +183,8 @@ class Kohya(FlatTool):
             return (_encoder_number(name) or (5 if has_unet and not _UNET.search(name) else 4)) - 1
 
         # Like kohya, leave out a part whose rate is 0: it then needs no state.
-        return [
-            each
-            for each in sort_into(model, [{"lr": lr} for lr in lrs], place)
-            if each["params"] and each["lr"]
-        ]
+        groups = sort_into(model, [{"lr": lr} for lr in lrs], place)
+        return [group for group in groups if group["params"] and group["lr"]]
 
     def run_plan(self, view: View) -> RunPlan:
         percent = number(view.first("lr_warmup"))

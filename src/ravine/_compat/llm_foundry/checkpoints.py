@@ -69,9 +69,9 @@ class FoundryClipLion(_OutlierLion):
         norms = _norms(saved["grad_tracker"])  # Once the ring is full, the true count is of no account.
         return saved | {"step": len(norms), "grad_norms": _ring(norms, len(norms), _HISTORY)}
 
-    def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
-        tracker = _tracker(own["grad_norms"], own["step"], group)
-        return own | {"grad_tracker": tracker, "clipped_batches": own["clipped_batches"].float().cpu()}
+    def write_state(self, state: StateDict, param: Tensor, group: Group) -> StateDict:
+        tracker = _tracker(state["grad_norms"], state["step"], group)
+        return state | {"grad_tracker": tracker, "clipped_batches": state["clipped_batches"].float().cpu()}
 
 
 class FoundryAdaLRLion(_OutlierLion):
@@ -85,11 +85,11 @@ class FoundryAdaLRLion(_OutlierLion):
             "lr_scale": torch.tensor(max(group["min_scale"], group["lr_penalty"] ** sum(recent))),
         }
 
-    def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
-        steps, outliers = own["step"], own["outliers"].tolist()
+    def write_state(self, state: StateDict, param: Tensor, group: Group) -> StateDict:
+        steps, outliers = state["step"], state["outliers"].tolist()
         recent = range(max(steps - 1 - group["timeout"], 0), steps)
-        return own | {
-            "moment_tracker": _tracker(own["moment_norms"], steps, group),
+        return state | {
+            "moment_tracker": _tracker(state["moment_norms"], steps, group),
             "outlier_timestamp": [k for k in recent if outliers[k % len(outliers)]],
         }
 

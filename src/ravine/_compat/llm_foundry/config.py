@@ -7,7 +7,7 @@ from typing import Any
 from ravine._config.block import BlockTool
 from ravine._config.choices import Choice, choose, group_options
 from ravine._config.grouping import Group, GroupPattern, parse_pattern, require_module, sort_into
-from ravine._config.names import OWN, spelling
+from ravine._config.names import RECIPES, spelling
 from ravine._config.recipes import Dialect, renamed, switch
 from ravine._config.sections import Section, View, count, is_blank, number
 from ravine._config.tool import RunPlan, TrainingConfig, words
@@ -24,9 +24,9 @@ _FOUNDRY_NAMES = (
 
 _NAMES = Dialect(
     {
-        **{name: OWN[name] for name in _FOUNDRY_NAMES.split()},
+        **{name: RECIPES[name] for name in _FOUNDRY_NAMES.split()},
         # Composer's was torch-optimizer's.
-        "lamb": OWN["lamb"]
+        "lamb": RECIPES["lamb"]
         .using(variant="cybertronai")
         .translating(
             clamp_value=renamed("max_weight_norm"),

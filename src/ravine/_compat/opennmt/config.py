@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from ravine._compat.packages import bnb
 from ravine._config.choices import Choice
 from ravine._config.flat import ADAM_BETAS, FlatTool, OptionKey
-from ravine._config.names import OWN, find_recipe
+from ravine._config.names import RECIPES, find_recipe
 from ravine._config.recipes import Dialect, rule_defaults
 from ravine._config.sections import View, count, number
 from ravine._config.tool import RunPlan, batch_size, warmup, word, words
@@ -15,13 +15,13 @@ _DEFAULT_CLIP = 5.0
 
 _NAMES = Dialect(
     {
-        "sgd": OWN["sgd"],
-        **{name: OWN[name] for name in ("adagrad", "adadelta")},
-        **dict.fromkeys(["adam", "fusedadam"], OWN["adam"]),
-        "adamw8bit": bnb(OWN["adamw"], "8bit"),
-        "pagedadamw8bit": bnb(OWN["adamw"], "8bit", paged=True),
-        "pagedadamw32bit": bnb(OWN["adamw"], "fp32", paged=True),
-        "lamb": OWN["lamb"].using(variant="opennmt"),
+        "sgd": RECIPES["sgd"],
+        **{name: RECIPES[name] for name in ("adagrad", "adadelta")},
+        **dict.fromkeys(["adam", "fusedadam"], RECIPES["adam"]),
+        "adamw8bit": bnb(RECIPES["adamw"], "8bit"),
+        "pagedadamw8bit": bnb(RECIPES["adamw"], "8bit", paged=True),
+        "pagedadamw32bit": bnb(RECIPES["adamw"], "fp32", paged=True),
+        "lamb": RECIPES["lamb"].using(variant="opennmt"),
     },
     # Its Adafactor is a rule of its own, which shares only the name, and its sparseadam is two optimizers.
     lacking={"adafactor": "ravine_adafactor", "sparseadam": "ravine_sparse_adam"},

@@ -1,7 +1,7 @@
 """torch.optim's own rules."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,61 +41,36 @@ class TorchMuon(Reference):
         return {}
 
 
-_TORCH = {"foreach": None, "differentiable": False, "fused": None}
-_TORCH_ADAM = TorchAdam(
-    "torch's Adam",
-    "torch.optim.Adam",
-    rules="Adam",
-    options=f"{ADAM_OPTIONS} amsgrad",
-    optional="maximize decoupled_weight_decay",
-    inert=_TORCH | {"capturable": False},
-    off="differentiable",
-    state=f"{MOMENTS} max_exp_avg_sq",
-    step="tensor",
-    decoupled="decoupled_weight_decay",
-    is_scheduled=None,
-    is_shardable=True,
-)
+def _torchs(cls: type[Reference], name: str, **fields: Any) -> Reference:
+    return cls(f"torch's {name}", f"torch.optim.{name}", **{"rules": name, "is_shardable": True, **fields})
+
+
+_FLAGS = {"foreach": None, "differentiable": False, "fused": None}
+_USUAL: Group = {"optional": "maximize", "inert": _FLAGS, "off": "differentiable", "decoupled": False}
+_ADAM = _USUAL | {
+    "options": f"{ADAM_OPTIONS} amsgrad",
+    "optional": "maximize decoupled_weight_decay",
+    "inert": _FLAGS | {"capturable": False},
+    "state": f"{MOMENTS} max_exp_avg_sq",
+    "step": "tensor",
+    "decoupled": "decoupled_weight_decay",
+    "is_scheduled": None,
+}
+_SGD = "lr momentum dampening weight_decay nesterov"
+_ADAGRAD = "lr lr_decay eps weight_decay initial_accumulator_value"
 REFERENCES = [
-    _TORCH_ADAM,
-    TorchAdamW(**vars(replace(_TORCH_ADAM, name="torch's AdamW", rules="AdamW Adam"))),
-    Reference(
-        "torch's SGD",
-        "torch.optim.SGD",
-        rules="SGD",
-        options="lr momentum dampening weight_decay nesterov",
-        optional="maximize",
-        inert=_TORCH,
-        off="differentiable",
-        state="momentum_buffer",
-        step=None,
-        decoupled=False,
-        is_scheduled=None,
-        is_shardable=True,
-    ),
-    TorchAdagrad(
-        "torch's Adagrad",
-        "torch.optim.Adagrad",
-        rules="Adagrad",
-        options="lr lr_decay eps weight_decay initial_accumulator_value",
-        optional="maximize",
-        inert=_TORCH,
-        off="differentiable",
-        state="sum",
-        step="tensor",
-        decoupled=False,
-        is_shardable=True,
-    ),
-    TorchMuon(
-        "torch's Muon",
-        "torch.optim.Muon",
-        rules="Muon",
+    _torchs(TorchAdam, "Adam", **_ADAM),
+    _torchs(TorchAdamW, "AdamW", rules="AdamW Adam", **_ADAM),
+    _torchs(Reference, "SGD", options=_SGD, state="momentum_buffer", step=None, is_scheduled=None, **_USUAL),
+    _torchs(TorchAdagrad, "Adagrad", options=_ADAGRAD, state="sum", step="tensor", **_USUAL),
+    _torchs(
+        TorchMuon,
+        "Muon",
         options="lr weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn",
         unsaved="adamw_lr adamw_betas adamw_eps",
         implied={"use_muon": True},
         state="momentum_buffer",
         step=None,
-        is_shardable=True,
     ),
     Reference("torch's Adafactor (not transformers' rule)", options="beta2_decay d eps maximize"),
 ]

@@ -31,11 +31,7 @@ def _wrapper_of(params: Sequence[Tensor]) -> Any:
 
 def _have_equal_gradients(params: Sequence[Tensor], group: Any) -> bool:
     """Not so if the wrapper is bypassed, or if each rank's optimizer has other parameters."""
-    norms = [
-        torch.linalg.vector_norm(param.grad, dtype=torch.float64)
-        for param in params
-        if param.grad is not None
-    ]
+    norms = [torch.linalg.vector_norm(p.grad, dtype=torch.float64) for p in params if p.grad is not None]
     digest = sum(norms, params[0].new_zeros((), dtype=torch.float64))
     bounds = torch.stack([digest, -digest])
     dist.all_reduce(bounds, dist.ReduceOp.MAX, group)

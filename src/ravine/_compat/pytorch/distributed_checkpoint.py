@@ -2,11 +2,10 @@
 
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -19,7 +18,7 @@ from ravine._optimizer.added import RULE_KEY
 from ravine._optimizer.checkpoint import Checkpoint
 from ravine._optimizer.optimizer import Optimizer
 from ravine._optimizer.settings import params_of
-from ravine._torch import tree_map_only
+from ravine._torch import tree_map, tree_map_only
 
 _MODULE = "torch.distributed.checkpoint.state_dict"
 # Full state dicts that torch cannot copy into an optimizer's own, between its two calls.
@@ -62,23 +61,17 @@ def _with_codes(saved: Any, given: Mapping[str, Any]) -> Any:
     states = {}
     for name, state in saved["state"].items():
         keys = (f"{key}{end}" for key in state for end in ("_codes", "_scales"))
-        states[name] = {
-            key: value for key, value in state.items() if not (isinstance(value, dict) and not value)
-        }
+        states[name] = {key: x for key, x in state.items() if not isinstance(x, dict) or x}
         states[name] |= {key: given[f"state.{name}.{key}"] for key in keys if f"state.{name}.{key}" in given}
     return saved | {"state": states}
 
 
-def _outline(saved: Mapping[str, Any]) -> list[Any]:
-    def kind(value: Any) -> Any:
-        return (value.shape, value.dtype) if isinstance(value, Tensor) else isinstance(value, dict)
-
+def _outline(saved: Mapping[str, Any]) -> Any:
+    """Its keys, shapes and dtypes."""
     groups = saved["param_groups"]
-    states = (saved["state"].get(key, {}) for group in groups for key in group["params"])
-    return [
-        *(group.keys() for group in groups),
-        *({key: kind(x) for key, x in state.items()} for state in states),
-    ]
+    states = [saved["state"].get(key, {}) for group in groups for key in group["params"]]
+    outlines = tree_map(lambda x: (x.shape, x.dtype) if isinstance(x, Tensor) else None, states)
+    return [group.keys() for group in groups], outlines
 
 
 def _from_rank_0(value: Any) -> Any:
@@ -93,31 +86,21 @@ def _before_a_full_load(optimizer: Optimizer, template: dict[str, Any], loader: 
     file = _with_codes(loader.f_locals["optim_state_dict"], loader.f_locals["state_dict"])
     broadcasts = loader.f_locals["info"].broadcast_from_rank0
     _pending.pop(optimizer, None)
-    found: Any = None
-    verdict: Any = None
-    if not broadcasts or dist.get_rank() == 0:
-        try:
-            found = checkpoint.read(optimizer, with_residuals(optimizer, file))
-            verdict = (
-                (found.groups, found.keeps_format, found.steps)
-                if _outline(file) != _outline(template)
-                else ()
-            )
-        except Exception as error:
-            verdict = error
-    if isinstance(verdict := _from_rank_0(verdict) if broadcasts else verdict, Exception):
+    is_reader, found = not broadcasts or dist.get_rank() == 0, None
+    share: Callable[[Any], Any] = _from_rank_0 if broadcasts else lambda value: value
+    try:
+        found = checkpoint.read(optimizer, with_residuals(optimizer, file)) if is_reader else None
+        is_alike = not found or _outline(file) == _outline(template)
+    except Exception as error:
+        raise share(error) from None
+    if isinstance(verdict := share(None if is_alike or not found else found[1:4]), Exception):
         raise verdict
     if not verdict:
         return
 
     def state_of(param: Tensor) -> Any:
-        state = found and found.state_of(param)
-        # A view would take its whole storage along.
-        return (
-            _from_rank_0(tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), state))
-            if broadcasts
-            else state
-        )
+        state = found and found.state_of(param)  # A view would send its whole storage.
+        return share(tree_map_only(Tensor, lambda x: x.to("cpu", copy=broadcasts), state))
 
     _pending[optimizer] = Checkpoint(optimizer.param_groups, verdict[0], verdict[1], verdict[2], state_of)
     # It needs the file's other keys, and one tensor to tell it the device.
@@ -126,9 +109,7 @@ def _before_a_full_load(optimizer: Optimizer, template: dict[str, Any], loader: 
         group.update(saved | {"params": group["params"]})
         for key, saved_key in zip(group["params"], saved["params"], strict=True):
             states[key] = tree_map_only(Tensor, lambda _: None, file["state"].get(saved_key, {}))
-    next(iter(states.values()))["device"] = torch.empty(
-        1, device=sharding.local(params_of(optimizer)[0]).device
-    )
+    next(iter(states.values()))["device"] = sharding.local(params_of(optimizer)[0]).new_empty(1)
 
 
 def _name_the_converter() -> None:
@@ -139,9 +120,7 @@ def _name_the_converter() -> None:
         try:
             return original(planner)
         except (RuntimeError, ValueError) as error:
-            roots = {
-                key.rpartition("param_groups.")[0] for key in planner.state_dict if key.endswith(RULE_KEY)
-            }
+            roots = {x.rpartition("param_groups.")[0] for x in planner.state_dict if x.endswith(RULE_KEY)}
             if any(f" {root}{part}." in str(error) for root in roots for part in ("state", "param_groups")):
                 error.args = (
                     f"{error} If another package or another state_format saved this optimizer, run `ravine "

@@ -43,25 +43,21 @@ def _dtypes(group: Group) -> dict[str, int]:
 def fixed_state(saved: StateDict, param: Tensor, group: Group, layout: Layout) -> StateDict:
     if any(f"{name}_codes" in saved for name in layout.states):
         saved = in_current_formats(saved, param, layout) | others(saved, layout)  # not an earlier release's
-    saved = dict(saved)
+    saved, source = dict(saved), saved
     for name, (role, stored_as, _) in layout.states.items():
         array, part = stored_as.arrays(name)[0], layout.of(name)
+        had_4_bits = group["state_format"] == "4bit" and role in (Role.AVERAGE, Role.SQUARES)
         if (codes := saved.get(f"{name}_codes")) is None:
             continue
         if not (layout.is_coded_by_rows or name in layout.matrix_states):  # A shard would keep floats.
-            saved[name] = decoded(saved, name, layout)
-        elif (
-            group["state_format"] == "4bit"
-            and role in (Role.AVERAGE, Role.SQUARES)
-            and not is_4_bit(array.dtype)
-        ):
+            saved[name] = decoded(source, name, layout)
+            del saved[array.name], saved[f"{name}_scales"]
+        elif had_4_bits and not is_4_bit(array.dtype):
             # Format 1 had 4 bits here, so two codes share an entry. It is an int32, since NCCL has no int16.
             flat, halved = sharding.local(codes).flatten(), array._replace(dtype="uint4")
             pairs = torch.nn.functional.pad(flat.view(torch.uint8), (0, len(flat) % 2)).int()
             joined = (pairs[::2] | pairs[1::2] << 8).view(part.array_shape(halved, part.local_shape))
             saved[array.name] = part.distributed(joined, halved)
-    for name in layout.states.keys() & saved.keys():
-        saved.pop(f"{name}_codes", None), saved.pop(f"{name}_scales", None)
     if "train_mode" in group and "z" in saved and param.dtype.itemsize == 2:
         saved["z"] = saved["z"].to(_wider_z(param, group), copy=True)
         if (residual := saved.pop(_RESIDUAL, None)) is not None:
@@ -74,9 +70,8 @@ def fixed_group(saved: Group, live: Group, optimizer: Optimizer) -> Group:
     added = json.loads(saved[ADDED_KEY])
     if not live.get("train_mode", True) and any(param.dtype.itemsize == 2 for param in live["params"]):
         added[_RESIDUAL] = _dtypes(live)
-    return (
-        saved | {name: {} for name in optimizer._rule.added} | {ADDED_KEY: json.dumps(added, sort_keys=True)}
-    )
+    placeholders: Group = {name: {} for name in optimizer._rule.added}
+    return saved | placeholders | {ADDED_KEY: json.dumps(added, sort_keys=True)}
 
 
 def with_residuals(optimizer: Optimizer, saved: Any) -> Any:
@@ -91,9 +86,10 @@ def with_residuals(optimizer: Optimizer, saved: Any) -> Any:
         for key, param in zip(group["params"] if is_same else (), live["params"], strict=False):
             if param.dtype.itemsize == 2 and "z" in (state := result["state"].get(key, {})):
                 words = _words(z := state["z"].to(_wider_z(param, group)), param.dtype)
-                parts = {_RESIDUAL: words[..., 0]} | (
-                    {"z": words[..., 1]} if z.dtype is torch.float32 else {}
-                )
+                parts = {
+                    _RESIDUAL: words[..., 0],
+                    "z": words[..., 1] if z.itemsize == 4 else sharding.local(z),
+                }
                 for name in parts if sharding.is_sharded(z) else ():
                     parts[name] = sharding.Sharding(z).wrap(parts[name], z.shape, range(z.ndim))
                 result["state"][key] = state | parts

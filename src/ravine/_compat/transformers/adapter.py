@@ -7,18 +7,11 @@ from typing import Any
 from torch import nn
 
 from ravine._compat.averaging import keep_average_in_saves, set_mode
-from ravine._compat.building import (
-    build_for_config,
-    page_of,
-    step_size,
-    subclass_for,
-    unwrapped,
-    watch_for_left_out,
-)
+from ravine._compat.building import build_for_config, page_of, step_size, unwrapped, watch_for_left_out
 from ravine._compat.patching import wrapping
 from ravine._compat.transformers.config import Transformers, trainer_groups
 from ravine._config.choices import Choice
-from ravine._config.factory import initialise
+from ravine._config.factory import initialise, subclass_for
 from ravine._config.grouping import Group, route
 from ravine._config.names import is_ravines
 from ravine._config.recipes import settled

@@ -33,8 +33,8 @@ class TransformersAdafactor(Reference):
             )
         return {"lr": None}
 
-    def write_state(self, own: StateDict, param: Tensor, group: Group) -> StateDict:
-        return own | {"RMS": param.float().square().mean().sqrt()}
+    def write_state(self, state: StateDict, param: Tensor, group: Group) -> StateDict:
+        return state | {"RMS": param.float().square().mean().sqrt()}
 
 
 REFERENCES = [

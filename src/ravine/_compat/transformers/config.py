@@ -9,39 +9,39 @@ from torch import Tensor, nn
 from ravine._compat.packages import ADAFACTOR, TORCHAO_ADAMW, bnb
 from ravine._config.flat import ADAM_BETAS, ADAM_EPSILON, WEIGHT_DECAY, FlatTool, OptionKey
 from ravine._config.grouping import Group, owned_by, require_module, sort_into
-from ravine._config.names import OWN, is_ravines
+from ravine._config.names import RECIPES, is_ravines
 from ravine._config.recipes import Dialect, choice, implementation_detail, switch
 from ravine._config.sections import View, count, number
 from ravine._config.tool import RunPlan, TrainingConfig, batch_size, warmup, word, words
 from ravine._optimizer.options import NON_NEGATIVE
 
-_TRAINER_LION = OWN["lion"].using(betas=(0.9, 0.999))
+_TRAINER_LION = RECIPES["lion"].using(betas=(0.9, 0.999))
 _DTYPE = choice({"float32": {"state_format": "fp32"}, "bfloat16": {"state_format": "bf16"}})
 
 NAMES = Dialect(
     {
-        **dict.fromkeys(["adamw_torch", "adamw_torch_fused"], OWN["adamw"]),
-        **dict.fromkeys(["adamw_torch_xla", "adamw_torch_npu_fused"], OWN["adamw"]),
+        **dict.fromkeys(["adamw_torch", "adamw_torch_fused"], RECIPES["adamw"]),
+        **dict.fromkeys(["adamw_torch_xla", "adamw_torch_npu_fused"], RECIPES["adamw"]),
         "adafactor": ADAFACTOR,
-        "sgd": OWN["sgd"],
-        **{name: OWN[name] for name in ("adagrad", "rmsprop")},
-        **dict.fromkeys(["rmsprop_bnb", "rmsprop_bnb_32bit"], bnb(OWN["rmsprop"], "fp32")),
-        "rmsprop_bnb_8bit": bnb(OWN["rmsprop"], "8bit"),
-        "stable_adamw": OWN["stable_adamw"].using(betas=(0.9, 0.999), eps=1e-8),
-        **dict.fromkeys(["adamw_bnb_8bit", "adamw_8bit"], bnb(OWN["adamw"], "8bit")),
-        "paged_adamw_8bit": bnb(OWN["adamw"], "8bit", paged=True),
-        "paged_adamw_32bit": bnb(OWN["adamw"], "fp32", paged=True),
+        "sgd": RECIPES["sgd"],
+        **{name: RECIPES[name] for name in ("adagrad", "rmsprop")},
+        **dict.fromkeys(["rmsprop_bnb", "rmsprop_bnb_32bit"], bnb(RECIPES["rmsprop"], "fp32")),
+        "rmsprop_bnb_8bit": bnb(RECIPES["rmsprop"], "8bit"),
+        "stable_adamw": RECIPES["stable_adamw"].using(betas=(0.9, 0.999), eps=1e-8),
+        **dict.fromkeys(["adamw_bnb_8bit", "adamw_8bit"], bnb(RECIPES["adamw"], "8bit")),
+        "paged_adamw_8bit": bnb(RECIPES["adamw"], "8bit", paged=True),
+        "paged_adamw_32bit": bnb(RECIPES["adamw"], "fp32", paged=True),
         "lion_8bit": bnb(_TRAINER_LION, "8bit"),
         "lion_32bit": bnb(_TRAINER_LION, "fp32"),
         "paged_lion_8bit": bnb(_TRAINER_LION, "8bit", paged=True),
         "paged_lion_32bit": bnb(_TRAINER_LION, "fp32", paged=True),
-        "ademamix": OWN["ademamix"],
-        "ademamix_8bit": bnb(OWN["ademamix"], "8bit"),
-        "paged_ademamix_8bit": bnb(OWN["ademamix"], "8bit", paged=True),
-        "paged_ademamix_32bit": bnb(OWN["ademamix"], "fp32", paged=True),
+        "ademamix": RECIPES["ademamix"],
+        "ademamix_8bit": bnb(RECIPES["ademamix"], "8bit"),
+        "paged_ademamix_8bit": bnb(RECIPES["ademamix"], "8bit", paged=True),
+        "paged_ademamix_32bit": bnb(RECIPES["ademamix"], "fp32", paged=True),
         "adamw_torch_8bit": TORCHAO_ADAMW.using(state_format="8bit"),
         "adamw_torch_4bit": TORCHAO_ADAMW.using(state_format="4bit"),
-        "adamw_anyprecision": OWN["adamw"]
+        "adamw_anyprecision": RECIPES["adamw"]
         .using(state_format="fp32")
         .translating(
             use_kahan_summation=switch(on={"weight_rounding": "compensated"}, off={}),
@@ -49,10 +49,10 @@ NAMES = Dialect(
             variance_dtype=_DTYPE,
             compensation_buffer_dtype=implementation_detail,
         ),
-        "galore_adamw": OWN["galore"],
-        "galore_adamw_8bit": OWN["galore"].using(state_format="8bit", eps=1e-8),
-        "apollo_adamw": OWN["apollo"].using(eps=1e-8),
-        "schedule_free_adamw": OWN["schedule_free_adamw"],
+        "galore_adamw": RECIPES["galore"],
+        "galore_adamw_8bit": RECIPES["galore"].using(state_format="8bit", eps=1e-8),
+        "apollo_adamw": RECIPES["apollo"].using(eps=1e-8),
+        "schedule_free_adamw": RECIPES["schedule_free_adamw"],
     },
     lacking={
         "grokadamw": "adamw_torch",

@@ -181,9 +181,9 @@ class Step:
         """
 
         def declared(rows: int, columns: int) -> dict[str, tuple[tuple[int, int], Role]]:
-            own = state(rows, columns) if state else {}
+            kept = state(rows, columns) if state else {}
             return {
-                name: (shape, _ROLES[one_of(*_ROLES)("role", role)]) for name, (shape, role) in own.items()
+                name: (shape, _ROLES[one_of(*_ROLES)("role", role)]) for name, (shape, role) in kept.items()
             }
 
         if value.space is not SPACES["element"]:

@@ -71,13 +71,11 @@ def _export_to(rule: Rule, optimizer: Optimizer, peer: Reference, scaling: str |
     groups, states = exported_groups(rule, optimizer, peer, scaling), dict[Any, StateDict]()
     for live, saved in zip(map(rule.plain, optimizer.param_groups), groups, strict=True):
         for key, param in zip(saved["params"], live["params"], strict=True):
-            is_started = (state := optimizer.state.get(param, {})).get("step")
-            state = (
-                exported_state(rule, peer, state, param, live)
-                if is_started
-                else peer.fresh_state(param, live)
-            )
-            states |= {key: state} if state else {}
+            if (state := optimizer.state.get(param, {})).get("step"):
+                states[key] = exported_state(rule, peer, state, param, live)
+            elif fresh := peer.fresh_state(param, live):
+                states[key] = fresh
+    states = {key: state for key, state in states.items() if state}
     by_group = [[states[key] for key in group["params"] if key in states] for group in groups]
     if divergence := peer.divergence(groups, by_group):
         raise ValueError(divergence)
