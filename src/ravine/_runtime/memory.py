@@ -21,9 +21,8 @@ def zeros(
     pin: bool = False,
 ) -> Tensor:
     """On Linux, large CPU tensors ask for huge pages: a step streams through all of them."""
-    tensor = torch.empty_permuted(
-        shape, order or [*range(len(shape))], dtype=dtype, device=device, pin_memory=pin
-    )
+    order = tuple(order or range(len(shape)))
+    tensor = torch.empty_permuted(shape, order, dtype=dtype, device=device, pin_memory=pin)
     if sys.platform == "linux" and device.type == "cpu" and tensor.nbytes >= _HUGE_PAGE and is_plain(tensor):
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
