@@ -1,13 +1,13 @@
 """Finds settings in a training config that will spoil the run."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ravine import _rules as rules
 from ravine._advice.kinds import kind_of
-from ravine._config.tool import RunPlan, TrainingConfig
+from ravine._config.tool import TrainingConfig
 
 _FIND_THEIR_OWN_LR = ("prodigy", "dadapt_adam", "dadapt_lion")
 _ABSURD_LR = 0.1
@@ -39,13 +39,9 @@ class _Subject:
     config: TrainingConfig
 
     @property
-    def run(self) -> RunPlan:
-        return self.config.run
-
-    @property
     def lr(self) -> float:
         """At the schedule's peak."""
-        return float(self.values.get("lr") or 0.0) * self.run.peak_lr_scale
+        return float(self.values.get("lr") or 0.0) * self.config.run.peak_lr_scale
 
     @property
     def decay(self) -> float:
@@ -80,11 +76,11 @@ def _decay_strength(subject: _Subject) -> Iterator[Problem]:
     by_schedule = subject.values.get("decay_scaling") == "schedule"
     if not (decay and lr) or (subject.family in _FIND_THEIR_OWN_LR and not by_schedule):
         return
+    is_l2 = subject.family == "adam" and subject.values.get("decoupled_weight_decay") is False
     # LAMB's decay passes through its trust ratio, and an L2 penalty through the gradient.
-    if not by_schedule and (subject.family in ("lamb", "sgd", "adagrad", "rmsprop") or _is_l2(subject)):
-        return
-    # With such an lr the fault is the lr, not the decay.
-    if not by_schedule and lr >= _ABSURD_LR:
+    is_indirect = is_l2 or subject.family in ("lamb", "sgd", "adagrad", "rmsprop")
+    # With an absurd lr the fault is the lr, not the decay.
+    if not by_schedule and (is_indirect or lr >= _ABSURD_LR):
         return
     removed = decay if by_schedule else decay * lr
     # Lion's paper goes as far as 1e-3 a step, and Composer's recipes for SGD to 2e-3.
@@ -92,47 +88,28 @@ def _decay_strength(subject: _Subject) -> Iterator[Problem]:
         effect = f"weight_decay {decay:g} removes {min(removed, 1) * 100:.3g}% of every weight each step"
         if removed < 0.5:
             effect += f", half in {math.log(0.5) / math.log1p(-removed):.0f} steps"
-        if by_schedule:
-            remedy = (
-                f"This optimizer does not multiply it by lr: for torch's {decay:g}, write {decay * lr:.3g}."
-            )
-        else:
-            remedy = f"Lower it to {1e-4 / lr:.2g} or less."
+        rescale = f"This optimizer does not multiply it by lr: for torch's {decay:g}, write {decay * lr:.3g}."
+        remedy = rescale if by_schedule else f"Lower it to {1e-4 / lr:.2g} or less."
         yield Problem("error" if removed >= 5e-3 else "warning", "decay_too_strong", f"{effect}. {remedy}")
     elif not by_schedule and decay <= 2e-6 and subject.config.dialect == "llm-foundry":
-        yield Problem(
-            "warning",
-            "decay_too_weak",
-            f"weight_decay {decay:g} does next to nothing, since this optimizer multiplies it by lr. "
-            f"If it comes from a decoupled_* optimizer, write {decay / lr:.3g}.",
-        )
-
-
-def _is_l2(subject: _Subject) -> bool:
-    return subject.family == "adam" and subject.values.get("decoupled_weight_decay") is False
+        effect = f"weight_decay {decay:g} does next to nothing, since this optimizer multiplies it by lr."
+        remedy = f"If it comes from a decoupled_* optimizer, write {decay / lr:.3g}."
+        yield Problem("warning", "decay_too_weak", f"{effect} {remedy}")
 
 
 def _lr_size(subject: _Subject) -> Iterator[Problem]:
     lr, family = subject.lr, subject.family
-    if (
-        family in ("adam", "lion", "adafactor", "rmsprop")
-        and lr >= _ABSURD_LR
-        and not subject.values.get("scale_parameter")
-    ):
-        yield Problem(
-            "error",
-            "lr_too_high",
-            f"With lr {lr:g} each weight moves by up to that much a step. Such a rate is for SGD or Prodigy; "
-            f"this rule takes {'1e-4' if family == 'lion' else '1e-3'} or so, and less for fine-tuning.",
-        )
+    is_normalised = family in ("adam", "lion", "adafactor", "rmsprop")
+    if is_normalised and lr >= _ABSURD_LR and not subject.values.get("scale_parameter"):
+        effect = f"With lr {lr:g} each weight moves by up to that much a step."
+        usual = f"this rule takes {'1e-4' if family == 'lion' else '1e-3'} or so, and less for fine-tuning."
+        yield Problem("error", "lr_too_high", f"{effect} Such a rate is for SGD or Prodigy; {usual}")
     elif lr >= (1 if family in ("lamb", "muon") else 100):
-        yield Problem(
-            "error", "lr_too_high", f"No model trains at lr {lr:g} with this rule. Is a minus sign missing?"
-        )
+        effect = f"No model trains at lr {lr:g} with this rule."
+        yield Problem("error", "lr_too_high", f"{effect} Is a minus sign missing?")
     elif 0 < lr < 1e-9 and family not in _FIND_THEIR_OWN_LR:
-        yield Problem(
-            "error", "lr_too_low", f"At lr {lr:g} a step is lost in the rounding of the weights. Raise it."
-        )
+        effect = f"At lr {lr:g} a step is lost in the rounding of the weights."
+        yield Problem("error", "lr_too_low", f"{effect} Raise it.")
     elif family == "lion":
         # Short momentum bears a larger lr; `ravine translate` chooses that.
         short = subject.values["betas"][1] <= 0.9
@@ -159,58 +136,44 @@ def _multiplier(subject: _Subject) -> Iterator[Problem]:
     # Beside a sound multiplier, a smaller one for a part may be deliberate.
     is_part = subject.values["lr"] != subject.config.values["lr"]
     if subject.family in _FIND_THEIR_OWN_LR and 0 < subject.lr < (0.01 if is_part else 0.1):
-        yield Problem(
-            "error",
-            "lr_too_low",
-            f"This rule finds its own step size and multiplies it by lr, so lr {subject.lr:g} all but stops "
-            "training. Set every lr to 1.0.",
-        )
+        cause = "This rule finds its own step size and multiplies it by lr"
+        effect = f"lr {subject.lr:g} all but stops training"
+        yield Problem("error", "lr_too_low", f"{cause}, so {effect}. Set every lr to 1.0.")
 
 
 def _slips(subject: _Subject) -> Iterator[Problem]:
-    values = {"max_grad_norm": subject.run.max_grad_norm} | {k: v for k, v in subject.values.items() if v}
+    values = {"max_grad_norm": subject.config.run.max_grad_norm}
+    values |= {option: value for option, value in subject.values.items() if value}
     for option, (low, high, usual) in _PLAUSIBLE.items():
         if isinstance(value := values.get(option), float) and value and not low <= value < high:
             yield Problem("error", "absurd_value", f"{option} is {value:g}, where {usual} is usual.")
     betas = subject.values.get("betas", ())
     if betas and subject.family not in ("lion", "dadapt_lion") and betas[0] ** 2 > betas[1]:
-        yield Problem(
-            "error" if betas[1] < 0.5 else "warning",
-            "absurd_value",
-            f"With betas {betas} the second moment decays faster than the momentum, so a step has no bound. "
-            "The usual order is (0.9, 0.999).",
-        )
+        cause = f"With betas {betas} the second moment decays faster than the momentum"
+        message = f"{cause}, so a step has no bound. The usual order is (0.9, 0.999)."
+        yield Problem("error" if betas[1] < 0.5 else "warning", "absurd_value", message)
 
 
 def _trust_ratio(subject: _Subject) -> Iterator[Problem]:
     if subject.family == "lamb" and not subject.decay and subject.values.get("always_adapt") is False:
-        yield Problem(
-            "error",
-            "trust_ratio_off",
-            "This variant of LAMB skips its trust ratio where weight_decay is 0, which makes it plain Adam. "
-            "Set always_adapt to true, or weight_decay above 0.",
-        )
+        cause = "This variant of LAMB skips its trust ratio where weight_decay is 0"
+        remedy = "Set always_adapt to true, or weight_decay above 0."
+        yield Problem("error", "trust_ratio_off", f"{cause}, which makes it plain Adam. {remedy}")
 
 
 def _lamb_on_lora(subject: _Subject) -> Iterator[Problem]:
     if subject.family == "lamb" and subject.config.trains_lora and not subject.values["min_trust_ratio"]:
-        yield Problem(
-            "warning",
-            "zero_start",
-            "LAMB moves a tensor by a share of its own size, and LoRA's B matrices start at 0, so they "
-            "hardly grow. Use the settings from `ravine translate`, which bound the trust ratio, or AdamW.",
-        )
+        cause = "LAMB moves a tensor by a share of its own size, and LoRA's B matrices start at 0"
+        remedy = "Use the settings from `ravine translate`, which bound the trust ratio, or AdamW."
+        yield Problem("warning", "zero_start", f"{cause}, so they hardly grow. {remedy}")
 
 
 def _warmup(subject: _Subject) -> Iterator[Problem]:
-    run = subject.run
+    run = subject.config.run
     if (run.warmup_fraction or 0) > 1 or (run.steps and (run.warmup_steps or 0) > 10 * run.steps):
-        yield Problem(
-            "warning",
-            "warmup_too_long",
-            "The run ends long before its warm-up, so the lr stays far below the stated one.",
-        )
-    if subject.run.has_warmup is not False or subject.values.get("warmup_steps"):
+        effect = "The run ends long before its warm-up, so the lr stays far below the stated one."
+        yield Problem("warning", "warmup_too_long", effect)
+    if run.has_warmup is not False or subject.values.get("warmup_steps"):
         return
     if subject.family == "lamb" or (subject.family == "lion" and subject.lr > 1e-4):
         cause = "This rule takes full-size steps from the first gradient on"
@@ -223,16 +186,12 @@ def _warmup(subject: _Subject) -> Iterator[Problem]:
 
 
 def _clipping(subject: _Subject) -> Iterator[Problem]:
-    unclipped = subject.run.max_grad_norm == 0 and not subject.values.get("max_grad_norm")
+    unclipped = subject.config.run.max_grad_norm == 0 and not subject.values.get("max_grad_norm")
     if unclipped and subject.family == "lion" and (beta := subject.values["betas"][1]) > 0.95:
-        yield Problem(
-            "warning",
-            "no_clipping",
-            f"Gradients are not clipped, so one large gradient steers Lion's momentum (beta {beta:g}) for "
-            "hundreds of steps. Clip the norm at 1 or lower.",
-        )
+        effect = f"one large gradient steers Lion's momentum (beta {beta:g}) for hundreds of steps"
+        remedy = "Clip the norm at 1 or lower."
+        yield Problem("warning", "no_clipping", f"Gradients are not clipped, so {effect}. {remedy}")
 
 
-_Check = Callable[[_Subject], Iterator[Problem]]
-_GROUP_CHECKS: tuple[_Check, ...] = (_decay_strength, _lr_size, _lion_betas, _multiplier, _slips)
-_RUN_CHECKS: tuple[_Check, ...] = (_trust_ratio, _lamb_on_lora, _warmup, _clipping)
+_GROUP_CHECKS = (_decay_strength, _lr_size, _lion_betas, _multiplier, _slips)
+_RUN_CHECKS = (_trust_ratio, _lamb_on_lora, _warmup, _clipping)

@@ -28,9 +28,15 @@ def kind_of(rule: type) -> str:
     if issubclass(rule, RuleOptimizer):
         return rule._rule.kind
     names = (base.__name__.lower() for base in rule.__mro__)
-    return next(
-        (kind for name in names for kind, each in _PATTERNS.items() if re.search(each, name)), "other"
-    )
+    kinds = (kind for name in names for kind, pattern in _PATTERNS.items() if re.search(pattern, name))
+    return next(kinds, "other")
+
+
+def unwrapped(optimizer: Optimizer) -> Optimizer:
+    """accelerate and Lightning hand out wrappers."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer) and inner is not optimizer:
+        optimizer = inner
+    return optimizer
 
 
 def decays_by_schedule(optimizer: Optimizer, group: Mapping[str, Any]) -> bool:

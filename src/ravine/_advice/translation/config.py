@@ -6,7 +6,7 @@ from typing import Any
 
 from ravine._advice.translation.measure import Measured
 from ravine._advice.translation.source import Source, family_of
-from ravine._advice.translation.targets import Setting, rounded
+from ravine._advice.translation.targets import Setting, Settings, rounded
 from ravine._advice.translation.translator import Translator, find_target, schedule_advice
 from ravine._config.block import BlockTool
 from ravine._config.flat import FlatTool
@@ -29,7 +29,7 @@ class OptimizerBlock:
     # Keys of the old optimizer that nothing here replaces.
     obsolete: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # kohya's GUI keeps its arguments in one text field, where a file for the scripts has a list.
+    # A GUI keeps the arguments in one text field, where a file for its scripts has a list.
     has_one_string: bool = False
 
 
@@ -40,7 +40,7 @@ def translate_config(
     name, target = _name_for(to, config.tool)
     measured = Measured(weight_rms=optional(POSITIVE)("weight_rms", weight_rms))
     source = _source(config, {}, measured)
-    translator = Translator.plan(source, target, batch_ratio)
+    translator = Translator(source, target, batch_ratio)
     settings = translator.settings()
     if (peak := config.run.peak_lr_scale) != 1:
         lr, reason = settings["lr"]
@@ -58,21 +58,16 @@ def translate_config(
         ]
         block.entries["optimizer", "param_groups"] = Setting(groups, "each in proportion to the above")
         if any(options.keys() - {"lr", "weight_decay"} for _, options in config.groups):
-            block.notes.append(
-                "Only lr and weight_decay are translated in param_groups; the rest is dropped."
-            )
+            block.notes += ["Only lr and weight_decay are translated in param_groups; the rest is dropped."]
     if config.frozen:
         block.entries["optimizer", "disable_grad"] = Setting(list(config.frozen), "unchanged")
     stated = {key: value for each in list_sections(config.document) for key, value in each.keys.items()}
     old_keys = list(tool.name_keys)
     if isinstance(tool, FlatTool):
         _add_part_lrs(block, config, tool, stated, settings["lr"].value)
-        options = (
-            key
-            for key in (*tool.name_keys, *tool.name_flags, *tool.option_keys)
-            if not isinstance(stated.get(key), dict)
-        )
-        old_keys = [*filter(None, [tool.args_key]), *options]
+        keys = (*tool.name_keys, *tool.name_flags, *tool.option_keys)
+        old_keys = [tool.args_key] if tool.args_key else []
+        old_keys += [key for key in keys if not isinstance(stated.get(key), dict)]
     written = {path[0] for path in block.entries}
     block.obsolete = [key for key in old_keys if key not in written and stated.get(key) not in (None, False)]
     block.notes += _notes(config, batch_ratio, needs_scale="min_trust_ratio" in settings and not weight_rms)
@@ -86,26 +81,23 @@ def _name_for(to: str, tool: Tool) -> tuple[str, Recipe]:
     if tool.name == "llm-foundry":
         to = _FOUNDRY_NAMES.get(fold(to), to)
     to = "".join(to.split())
-    own = spelling(to, tool.names)
+    tools_name = spelling(to, tool.names)
     # Each tool's LAMB and Muon is another variant than ravine's, and a name that is lacking another rule.
-    if own and own in tool.names.recipes and fold(to) not in ("lamb", "muon"):
-        target = find_target(own, tool.names)
+    if tools_name and tools_name in tool.names.recipes and fold(to) not in ("lamb", "muon"):
+        target = find_target(tools_name, tool.names)
         if family_of(target.rule) != "lion":  # Only ravine's Lion has `caution`.
-            return own, target
+            return tools_name, target
     recipe = find_target(to)
     if tool.takes_ravine is None:
-        raise ValueError(
-            f"{tool.name} builds only {', '.join(tool.names.recipes)} from its config, not {to}."
-        )
+        choices = ", ".join(tool.names.recipes)
+        raise ValueError(f"{tool.name} builds only {choices} from its config, not {to}.")
     state_format = recipe.options.get("state_format", "")
     bare = fold(to).removeprefix("ravine")
     stem = spelling(bare, NATIVE) or spelling(bare.removesuffix(state_format), NATIVE) or bare
     suffix = "" if fold(stem) == bare else state_format
     if tool.takes_ravine == "class":
-        return (
-            f"ravine.{recipe.rule.__name__ if fold(stem) == fold(recipe.rule.__name__) else stem}{suffix}",
-            recipe,
-        )
+        class_name = recipe.rule.__name__ if fold(stem) == fold(recipe.rule.__name__) else stem
+        return f"ravine.{class_name}{suffix}", recipe
     return f"ravine_{stem}{suffix}", recipe
 
 
@@ -118,34 +110,35 @@ def _source(config: TrainingConfig, overrides: Mapping[str, Any], measured: Meas
     return Source(family_of(config.rule), values, measured)
 
 
-def _lay_out_block(
-    config: TrainingConfig, tool: BlockTool, name: str, settings: dict[str, Setting]
-) -> OptimizerBlock:
+def _split_betas(settings: Settings) -> None:
+    if "betas" in settings:
+        (beta1, beta2), reason = settings.pop("betas")
+        settings |= {"beta1": Setting(beta1, reason), "beta2": Setting(beta2, "")}
+
+
+def _lay_out_block(config: TrainingConfig, tool: BlockTool, name: str, settings: Settings) -> OptimizerBlock:
     block, settings = OptimizerBlock(), dict(settings)
-    key = next((str(each) for each in config.path if each in tool.name_keys), "optimizer")
+    key = next((str(part) for part in config.path if part in tool.name_keys), "optimizer")
     key = "optimizer" if key == "optimizers" else key
     block.entries[key, tool.type_key] = Setting(name, "")
     # Each tool's own classes lack the option, and a loop that clips already would do it twice.
     clip = settings.pop("max_grad_norm", None) if tool.clip_key else None
-    if "betas" in settings and tool.names.separate_betas:
-        (beta1, beta2), reason = settings.pop("betas")
-        settings |= {"beta1": Setting(beta1, reason), "beta2": Setting(beta2, "")}
+    if tool.names.separate_betas:
+        _split_betas(settings)
     inside = (key, *filter(None, [tool.options_key]))
     block.entries |= {(*inside, option): setting for option, setting in settings.items()}
-    block.entries |= {
-        (key, each): Setting(config.section[each], "") for each in tool.call_keys if each in config.section
-    }
+    kept = [option for option in tool.call_keys if option in config.section]
+    block.entries |= {(key, option): Setting(config.section[option], "") for option in kept}
     if clip and clip.value != config.run.max_grad_norm:
         if tool.name == "llm-foundry":
-            block.entries[*tool.clip_key[:-1], "clipping_type"] = Setting(
-                "norm", "keep your other algorithms beside this"
-            )
+            by_norm = Setting("norm", "keep your other algorithms beside this")
+            block.entries[*tool.clip_key[:-1], "clipping_type"] = by_norm
         block.entries[tool.clip_key] = clip
     return block
 
 
 def _lay_out_flat(
-    config: TrainingConfig, tool: FlatTool, name: str, target: Recipe, settings: dict[str, Setting]
+    config: TrainingConfig, tool: FlatTool, name: str, target: Recipe, settings: Settings
 ) -> OptimizerBlock:
     block, settings = OptimizerBlock(has_one_string="optimizer" in config.section), dict(settings)
     clip = settings.pop("max_grad_norm", None)
@@ -154,18 +147,14 @@ def _lay_out_flat(
     block.entries[tool.lr_key,] = settings.pop("lr")
     if clip:
         block.entries["max_grad_norm",] = clip
-    own_keys = {
-        each.option: key
-        for key, each in reversed(list(tool.option_keys.items()))
-        if each.needs in rule_defaults(target.rule)
-    }
-    if "beta1" in own_keys and "betas" in settings:
-        (beta1, beta2), reason = settings.pop("betas")
-        settings |= {"beta1": Setting(beta1, reason), "beta2": Setting(beta2, "")}
-    defaults = {**rule_defaults(target.rule), **target.options}
+    known = rule_defaults(target.rule)
+    key_of = {spec.option: key for key, spec in reversed([*tool.option_keys.items()]) if spec.needs in known}
+    if "beta1" in key_of:
+        _split_betas(settings)
+    defaults = {**known, **target.options}
     for option, setting in settings.items():
-        if option in own_keys:
-            block.entries[own_keys[option],] = setting
+        if option in key_of:
+            block.entries[key_of[option],] = setting
         elif tool.args_key and (tool.passes_args or setting.value != defaults[option]):
             block.entries[tool.args_key, option] = setting
     if not (tool.passes_args or is_ravines(name)) and any(path[0] == tool.args_key for path in block.entries):

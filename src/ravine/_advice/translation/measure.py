@@ -46,12 +46,8 @@ def trainable(group: Mapping[str, Any]) -> list[Tensor]:
 
 @torch.no_grad()
 def measure(optimizer: Optimizer) -> Measured:
-    sizes = [
-        _measure_tensor(optimizer, group, param)
-        for group in optimizer.param_groups
-        for param in trainable(group)
-        if not param.is_meta
-    ]
+    placed = [(group, param) for group in optimizer.param_groups for param in trainable(group)]
+    sizes = [_measure_tensor(optimizer, group, param) for group, param in placed if not param.is_meta]
     if not all(math.isfinite(each.weight_rms + each.update_rms + each.gradient_squares) for each in sizes):
         raise ValueError(
             "The optimizer's weights, gradients or state hold NaN or Inf. "
@@ -76,9 +72,7 @@ def _typical(values: Iterable[float]) -> float | None:
 
 
 def _rms(tensor: Tensor) -> float:
-    if tensor.is_sparse:
-        return _norm(tensor.coalesce().values()) / math.sqrt(tensor.numel())
-    return _norm(tensor) / math.sqrt(max(tensor.numel(), 1))
+    return _norm(tensor.coalesce().values() if tensor.is_sparse else tensor) / math.sqrt(tensor.numel())
 
 
 def _norm(tensor: Tensor) -> float:

@@ -43,7 +43,10 @@ class Source:
     @property
     def lr(self) -> float:
         """The peak lr, whatever a scheduler has made of it for now."""
-        return peak_lr(self.values)
+        values = self.values
+        # One-cycle and cyclic schedules keep their peak apart from the lr at which they start.
+        cycles = "initial_lr" in values and values.get("max_lr")
+        return float(values["max_lr"] if cycles else values.get("initial_lr", values.get("lr")) or 0.0)
 
     @property
     def betas(self) -> tuple[float, float]:
@@ -65,23 +68,19 @@ class Source:
     def weight_rms(self) -> float:
         return self.measured.weight_rms or USUAL_WEIGHT_RMS
 
-
-def peak_lr(values: Mapping[str, Any]) -> float:
-    # One-cycle and cyclic schedules keep their peak apart from the lr at which they start.
-    cycles = "initial_lr" in values and values.get("max_lr")
-    return float(values["max_lr"] if cycles else values.get("initial_lr", values.get("lr")) or 0.0)
+    @property
+    def lion_factor(self) -> float:
+        """Lion's lr over AdamW's."""
+        return LION_BOOST * self.update_rms
 
 
 def adamw_lr(source: Source) -> tuple[float, str]:
     """The lr at which AdamW would move the weights as fast, and how that follows."""
-    lr, values, measured = source.lr, source.values, source.measured
+    lr, values, measured, shape = source.lr, source.values, source.measured, source.matrix_shape
     match source.family:
         case "lion":
-            factor = 1 / (LION_BOOST * source.update_rms)
-            return (
-                lr * factor,
-                f"Lion's lr {lr:g} x {factor:.2g}",
-            )
+            factor = 1 / source.lion_factor
+            return lr * factor, f"Lion's lr {lr:g} x {factor:.2g}"
         case "lamb":
             ratio = _trust_ratio(source)
             return lr * ratio, f"LAMB's lr {lr:g} x its typical trust ratio {ratio:.2g}"
@@ -90,26 +89,20 @@ def adamw_lr(source: Source) -> tuple[float, str]:
         case "adafactor":
             return _adafactor_lr(source)
         case "muon" if values.get("use_muon", True) and values.get("adjust_lr_fn") != "match_rms_adamw":
-            if source.matrix_shape == NO_MATRIX:
-                return lr, f"the peak lr {lr:g}"
-            if source.matrix_shape is None:
+            if shape is None:
                 raise _needs_run("Muon's step depends on the shapes of the matrices")
-            factor = 1 / (MUON_UPDATE_RMS * math.sqrt(source.matrix_shape[1]))
-            return (
-                lr * factor,
-                f"Muon's lr {lr:g} x {factor:.2g}, for a matrix of shape {source.matrix_shape}",
-            )
+            if shape != NO_MATRIX:
+                factor = 1 / (MUON_UPDATE_RMS * math.sqrt(shape[1]))
+                return lr * factor, f"Muon's lr {lr:g} x {factor:.2g}, for a matrix of shape {shape}"
         case "sgd":
             if measured.gradient_rms is None:
                 raise _needs_run("SGD's step depends on the size of the gradients")
             reason = f"SGD's lr {lr:g} with its momentum, x the gradients' RMS {measured.gradient_rms:.2g}"
             return lr * _momentum_gain(values) * measured.gradient_rms, reason
         case "adagrad":
-            if not measured.steps:
+            if not (steps := measured.steps):
                 raise _needs_run("Adagrad's step shrinks as it runs")
-            return lr / math.sqrt(
-                measured.steps
-            ), f"Adagrad's lr {lr:g} / sqrt({measured.steps} steps so far)"
+            return lr / math.sqrt(steps), f"Adagrad's lr {lr:g} / sqrt({steps} steps so far)"
         case "rmsprop":
             return lr * _momentum_gain(values), f"RMSprop's lr {lr:g} with its momentum"
     return lr, f"the peak lr {lr:g}"
@@ -163,7 +156,7 @@ def _found_lr(source: Source) -> tuple[float, str]:
     if "d" not in source.values or not source.measured.steps:
         raise _needs_run("This rule finds its step size only as it runs")
     found = float(source.values["d"]) * source.lr
-    factor = 1 / (LION_BOOST * source.update_rms) if source.family == "dadapt_lion" else 1.0
+    factor = 1 / source.lion_factor if source.family == "dadapt_lion" else 1.0
     return found * factor, f"the step size found so far, d x lr = {found:.3g}"
 
 

@@ -1,8 +1,6 @@
 """From AdamW's settings to those of each target rule. studies/translate.py measures how well they do."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ravine._advice.translation.source import EARLY_TRAVEL, LION_BOOST, Source
@@ -18,11 +16,7 @@ class Setting(NamedTuple):
     reason: str
 
 
-@dataclass(frozen=True)
-class Proposal:
-    settings: dict[str, Setting]
-    # In one step, decay removes this number times weight_decay.
-    decay_lr: float
+Settings = dict[str, Setting]
 
 
 def rounded(number: float) -> float:
@@ -35,66 +29,52 @@ def _adam_betas(source: Source) -> Setting:
     return Setting(source.betas, "Adam's usual averages")
 
 
-def _adamw(source: Source, lr: float, origin: str) -> Proposal:
-    return Proposal({"lr": Setting(rounded(lr), origin), "betas": _adam_betas(source)}, lr)
+def _adam_eps(source: Source) -> float:
+    return float(source.values.get("eps") or 1e-8) if source.family == "adam" else 1e-8
 
 
-def _lion(source: Source, lr: float, origin: str) -> Proposal:
-    factor = LION_BOOST * source.update_rms
+def _adamw(source: Source, lr: float, origin: str) -> Settings:
+    return {"lr": Setting(rounded(lr), origin), "betas": _adam_betas(source)}
+
+
+def _lion(source: Source, lr: float, origin: str) -> Settings:
+    factor, beta, norm = source.lion_factor, source.betas[0], source.measured.gradient_norm
     how = "measured" if source.measured.update_rms else "expected"
-    beta = source.betas[0]
-    norm = source.measured.gradient_norm
+    sizes = f"Lion's update has size 1 and AdamW's {source.update_rms:.2g} ({how})"
+    boost = f"Lion does best with steps {LION_BOOST:g} times AdamW's"
+    momentum = f"momentum as short as AdamW's {beta:g}; with Lion's usual 0.99, old gradients steer for long"
+    caution = "skips a weight while its momentum opposes the gradient, so that Lion does not overshoot"
     clip = (norm or source.values.get("max_grad_norm") or 1.0) / CLIP_MARGIN
     basis = f"the measured gradient norm {norm:.2g}" if norm else f"a clip of {clip * CLIP_MARGIN:g}"
-    settings = {
-        "lr": Setting(
-            rounded(lr * factor),
-            f"{origin} x {factor:.2g}: Lion's update has size 1 and AdamW's {source.update_rms:.2g} ({how}), "
-            f"and Lion does best with steps {LION_BOOST:g} times AdamW's",
-        ),
-        "betas": Setting(
-            (round(beta**2, 4), beta),
-            f"momentum as short as AdamW's {beta:g}; with Lion's usual 0.99, old gradients steer for long",
-        ),
-        "caution": Setting(
-            True, "skips a weight while its momentum opposes the gradient, so that Lion does not overshoot"
-        ),
-        "max_grad_norm": Setting(
-            rounded(clip), f"a tenth of {basis}, so that no large gradient outweighs those after it"
-        ),
+    clipping = f"a tenth of {basis}, so that no large gradient outweighs those after it"
+    return {
+        "lr": Setting(rounded(lr * factor), f"{origin} x {factor:.2g}: {sizes}, and {boost}"),
+        "betas": Setting((round(beta**2, 4), beta), momentum),
+        "caution": Setting(True, caution),
+        "max_grad_norm": Setting(rounded(clip), clipping),
     }
-    return Proposal(settings, lr * factor)
 
 
-def _lamb(source: Source, lr: float, origin: str) -> Proposal:
+def _lamb(source: Source, lr: float, origin: str) -> Settings:
     weight_rms, how = source.weight_rms, "measured" if source.measured.weight_rms else "assumed"
     if not source.measured.has_run:
         weight_rms = math.hypot(weight_rms, EARLY_TRAVEL * lr)
         how += ", with early growth"
     ratio = weight_rms / source.update_rms
-    settings = {
-        "lr": Setting(
-            rounded(lr / ratio),
-            f"{origin} / a trust ratio of {ratio:.2g}: the weights' RMS {weight_rms:.2g} ({how}) "
-            f"over the update's {source.update_rms:.2g}",
-        ),
+    sizes = f"the weights' RMS {weight_rms:.2g} ({how}) over the update's {source.update_rms:.2g}"
+    lowest, highest = rounded(ratio / TRUST_RANGE), rounded(ratio * TRUST_RANGE)
+    return {
+        "lr": Setting(rounded(lr / ratio), f"{origin} / a trust ratio of {ratio:.2g}: {sizes}"),
         "betas": _adam_betas(source),
         "eps": Setting(_adam_eps(source), "Adam's; LAMB's usual 1e-6 would damp small gradients"),
-        "min_trust_ratio": Setting(
-            rounded(ratio / TRUST_RANGE), "half the typical ratio, or tensors that start at 0 hardly move"
-        ),
+        "min_trust_ratio": Setting(lowest, "half the typical ratio, or tensors that start at 0 hardly move"),
         "max_trust_ratio": Setting(
-            rounded(ratio * TRUST_RANGE), "twice the typical ratio, or norm gains take far too large steps"
+            highest, "twice the typical ratio, or norm gains take far too large steps"
         ),
     }
-    return Proposal(settings, lr)
 
 
-def _adam_eps(source: Source) -> float:
-    return float(source.values.get("eps") or 1e-8) if source.family == "adam" else 1e-8
-
-
-def _adafactor(source: Source, lr: float, origin: str) -> Proposal:
+def _adafactor(source: Source, lr: float, origin: str) -> Settings:
     settings = {
         "lr": Setting(rounded(lr), f"{origin}; without momentum each step is larger, but they add up alike"),
         "relative_step": Setting(False, "so that your lr and schedule apply"),
@@ -102,37 +82,34 @@ def _adafactor(source: Source, lr: float, origin: str) -> Proposal:
     }
     if source.family == "adafactor" and source.values.get("beta1") is not None:
         settings["beta1"] = Setting(source.values["beta1"], "unchanged")
-    return Proposal(settings, lr)
+    return settings
 
 
-def _prodigy(source: Source, lr: float, origin: str) -> Proposal:
-    settings = {
+def _prodigy(source: Source, lr: float, origin: str) -> Settings:
+    search = "the search starts there and only rises, so lower it if in doubt"
+    return {
         "lr": Setting(1.0, "a multiplier of the step size that Prodigy finds"),
-        "d0": Setting(
-            rounded(lr), f"{origin}; the search starts there and only rises, so lower it if in doubt"
-        ),
+        "d0": Setting(rounded(lr), f"{origin}; {search}"),
         "betas": _adam_betas(source),
         "use_bias_correction": Setting(True, "so that the step size means what AdamW's lr does"),
         "safeguard_warmup": Setting(True, "so that warm-up does not inflate the step size"),
     }
-    return Proposal(settings, lr)
 
 
-def _muon(source: Source, lr: float, origin: str) -> Proposal:
-    settings = {
+def _muon(source: Source, lr: float, origin: str) -> Settings:
+    return {
         "lr": Setting(rounded(lr), f"{origin}, for the matrices and for the tensors that stay with AdamW"),
         "adjust_lr_fn": Setting("match_rms_adamw", "scales each matrix's update to the size of AdamW's"),
     }
-    return Proposal(settings, lr)
 
 
-def with_projection(source: Source, lr: float, origin: str) -> Proposal:
+def with_projection(source: Source, lr: float, origin: str) -> Settings:
     scale = Setting(1.0, "so that the projected matrices take AdamW's lr too; raise it at a low rank")
     eps = Setting(_adam_eps(source), "Adam's; this rule's usual 1e-6 would damp small gradients")
-    return Proposal(_adamw(source, lr, origin).settings | {"eps": eps, "scale": scale}, lr)
+    return _adamw(source, lr, origin) | {"eps": eps, "scale": scale}
 
 
-TARGETS: Mapping[str, Callable[[Source, float, str], Proposal]] = {
+TARGETS = {
     "adam": _adamw,
     "lion": _lion,
     "lamb": _lamb,

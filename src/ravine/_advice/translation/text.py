@@ -14,26 +14,21 @@ _LIST_KEY, _STRING_KEY = "optimizer_args", "optim_args"
 
 def write_block(block: OptimizerBlock, syntax: str) -> str:
     """`syntax` is "yaml", "toml" or "json"."""
-    tree = _nest(block)
-    if syntax == "json":
-        return json.dumps(_values(tree, block.has_one_string), indent=2)
-    return "\n".join(_lines(tree, syntax == "toml"))
-
-
-def _nest(block: OptimizerBlock) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for (*parents, key), setting in block.entries.items():
         node = tree
         for parent in parents:
             node = node.setdefault(parent, {})
         node[key] = setting
-    return tree
+    if syntax == "json":
+        return json.dumps(_values(tree, block.has_one_string), indent=2)
+    return "\n".join(_lines(tree, syntax == "toml"))
 
 
 def _pairs(options: dict[str, Setting], quote: bool) -> list[str]:
-    """kohya reads each value as a Python literal; Trainer takes it as it stands."""
+    """A list's values are read as Python literals, and a string's as they stand."""
     spell = repr if quote else str
-    return [f"{key}={spell(each.value)}".replace(" ", "") for key, each in options.items()]
+    return [f"{key}={spell(setting.value)}".replace(" ", "") for key, setting in options.items()]
 
 
 def _values(tree: dict[str, Any], has_one_string: bool = False) -> dict[str, Any]:
