@@ -13,9 +13,8 @@ from ravine._advice.doctor.report import Report
 class DoctorCallback:
     def __init__(self, page: str | os.PathLike[str] | None) -> None:
         if page is not None and Path(page).is_dir():
-            raise ValueError(
-                f"page must name a file, such as doctor.html, and {os.fspath(page)!r} is a folder."
-            )
+            folder = os.fspath(page)
+            raise ValueError(f"page must name a file, such as doctor.html, and {folder!r} is a folder.")
         self._page = page
         self._doctor: Examination | None = None
         self._step_loss: Tensor | None = None
@@ -30,9 +29,8 @@ class DoctorCallback:
         if self._doctor is not None:
             self._doctor.close()
         self._doctor, self._step_loss = Examination(optimizer, model), None
-        self._is_main_process = not (
-            distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
-        )
+        is_distributed = distributed.is_available() and distributed.is_initialized()
+        self._is_main_process = not is_distributed or distributed.get_rank() == 0
 
     def _add_loss(self, loss: Tensor) -> None:
         """Both frameworks divide a loss by the number of batches in a step, so the step's loss is the sum."""

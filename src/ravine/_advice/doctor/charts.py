@@ -27,7 +27,7 @@ _STYLE: Any = {
 
 
 def chart(
-    steps: Floats, values: Floats, last_step: int, *, always_log: bool, broken: Floats | None = None
+    steps: Floats, values: Floats, last_step: int, *, always_log: bool = True, broken: Floats | None = None
 ) -> str:
     """A line against the step. A long series becomes block medians, in a band that keeps every spike."""
     known = np.isfinite(values) & ((values > 0) | (not always_log))
@@ -38,19 +38,16 @@ def chart(
         figure = Figure(figsize=(3.9, 2.6), layout="constrained")
         axes = figure.subplots()
         size = math.ceil(len(values) / MOST_POINTS)
-        blocks = [slice(start, start + size) for start in range(0, len(values), size)]
-        middles = [steps[block].mean() for block in blocks]
-        low, middle, high = (
-            [pick(values[block]) for block in blocks] for pick in (np.min, np.median, np.max)
-        )
+        cuts = range(size, len(values), size)
+        middles, blocks = [block.mean() for block in np.split(steps, cuts)], np.split(values, cuts)
+        low, middle, high = ([pick(block) for block in blocks] for pick in (np.min, np.median, np.max))
         if size > 1:
             axes.fill_between(middles, low, high, color=FAINT, linewidth=0.8)
         axes.plot(middles, middle, color=INK, linewidth=1.1, marker="." if len(values) < 10 else "")
         if values.min() > 0 and values.max() > (10 if always_log else 30) * values.min():
             axes.set_yscale("log")
-            axes.yaxis.set_major_locator(
-                LogLocator(subs=(1, 2, 5) if values.max() < 200 * values.min() else (1,))
-            )
+            ticks = (1, 2, 5) if values.max() < 200 * values.min() else (1,)
+            axes.yaxis.set_major_locator(LogLocator(subs=ticks))
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(NullFormatter())
         elif always_log:

@@ -3,38 +3,21 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ravine._advice.doctor.finding import Finding
-from ravine._advice.doctor.history import Floats
 from ravine._advice.doctor.trends import Trends
 
 LAYERS_SHOWN = 4
 
 
-@dataclass(frozen=True)
 class Curves:
     """What the page draws. `update_ratio` is a table of `sampled_steps` by `layers`."""
 
-    losses: Floats
-    gradient_norms: Floats
-    sampled_steps: NDArray[np.int64]
-    layers: tuple[str, ...]
-    update_ratio: Floats
-    typical_ratio: Floats
-    growth: Floats
-
-
-def curves_of(trends: Trends) -> Curves:
-    return Curves(
-        losses=trends.losses,
-        gradient_norms=np.array(trends.history.gradient_norms),
-        sampled_steps=trends.steps,
-        layers=tuple(layer.name for layer in trends.layers),
-        update_ratio=trends.update_ratio,
-        typical_ratio=trends.typical(trends.update_ratio),
-        growth=trends.growth[-1] if len(trends.steps) else np.zeros(0),
-    )
+    def __init__(self, trends: Trends) -> None:
+        self.losses, self.gradient_norms = trends.losses, np.array(trends.history.gradient_norms)
+        self.sampled_steps, self.layers = trends.steps, tuple(layer.name for layer in trends.layers)
+        self.update_ratio, self.typical_ratio = trends.update_ratio, trends.typical_ratio
+        self.growth = trends.growth[-1] if len(trends.steps) else np.zeros(0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,27 +23,17 @@ def non_finite(trends: Trends, poisoned: Sequence[str]) -> Finding | None:
     if first == len(trends.losses):
         summary = "Weights or optimizer state hold NaN or infinite values."
     else:
-        summary = (
-            f"The {'loss' if first in bad_losses[:1] else 'gradient'} was not finite at step {first + 1}."
-        )
+        culprit = "loss" if first in bad_losses[:1] else "gradient"
+        summary = f"The {culprit} was not finite at step {first + 1}."
     losses, norms = np.abs(trends.losses[:first]), trends.gradient_norms[trends.stepped < first]
-    exploded = any(
-        len(series) and largest(series[-5:]) > 10 * largest(series[:1]) for series in (losses, norms)
-    )
-    leaped = largest(trends.typical(trends.update_ratio)[trends.steps <= first]) > 0.5
-    group = trends.settings.group
+    exploded = any(largest(series[-5:]) > 10 * largest(series[:1]) for series in (losses, norms))
+    leaped = largest(trends.typical_ratio[trends.steps <= first]) > 0.5
+    group, eps = trends.settings.group, trends.settings.group.get("eps")
     half = any(layer.dtype == "float16" for sample in trends.history.samples[:1] for layer in sample.layers)
     settings: dict[str, Any] = {}
-    if (
-        half
-        and "weight_rounding" not in group
-        and isinstance(group.get("eps"), float)
-        and group["eps"] < 1e-4
-    ):
-        settings = {"eps": 1e-3}
-        remedy = (
-            "In fp16 state, eps and small squared gradients round to 0. Use fp32 state or set eps to 0.001."
-        )
+    if half and "weight_rounding" not in group and isinstance(eps, float) and eps < 1e-4:
+        settings, advice = {"eps": 1e-3}, "Use fp32 state or set eps to 0.001."
+        remedy = f"In fp16 state, eps and small squared gradients round to 0. {advice}"
     elif exploded or leaped:
         settings, advice = scaled_step(trends, 1 / 30)
         remedy = f"The run blew up just before. {advice}"
@@ -105,9 +95,8 @@ def parameters_left_out(trends: Trends) -> Finding | None:
     """Trainable tensors that this optimizer lacks, unless another optimizer moves them."""
     if len(trends.steps) < 2:
         return None
-    path_sq = trends.table(lambda sample: sample.path_sq)
-    watched_long = (~np.isnan(path_sq)).sum(axis=0) >= 2
-    missing = trends.where(lambda layer: layer.group is None) & watched_long & (path_sq[-1] == 0)
+    watched_long = (~np.isnan(trends.path_sq)).sum(axis=0) >= 2
+    missing = trends.where(lambda layer: layer.group is None) & watched_long & (trends.path_sq[-1] == 0)
     remedy = "Give them to the optimizer, or freeze them with requires_grad_(False) if that is meant."
     return _untrained(trends, missing, "need a gradient but are not in the optimizer", remedy)
 
@@ -115,9 +104,8 @@ def parameters_left_out(trends: Trends) -> Finding | None:
 def parameters_without_gradient(trends: Trends) -> Finding | None:
     if len(trends.steps) < 3:
         return None
-    path_sq = trends.table(lambda sample: sample.path_sq)
-    unused = ~np.isnan(path_sq[-3]) & ~trends.stepped_unseen & (path_sq[-1] >= 0)
-    unused &= trends.where(lambda layer: layer.group is not None and not layer.had_gradient)
+    watched_long = ~np.isnan(trends.path_sq[-3]) & (trends.path_sq[-1] >= 0)
+    unused = trends.without_gradient & ~trends.stepped_unseen & watched_long
     remedy = (
         "Look for a detach() or no_grad() on their way to the loss, or for an optimizer built before "
         "they were replaced. Freeze them if they are not meant to be used."
@@ -128,15 +116,11 @@ def parameters_without_gradient(trends: Trends) -> Finding | None:
 def _untrained(trends: Trends, among: Any, why: str, remedy: str) -> Finding | None:
     if not among.any():
         return None
-    sizes = np.array([layer.size for layer in trends.layers], dtype=float)
+    sizes, weights = trends.sizes, trends.sizes[among].sum()
     return Finding(
         kind="parameters_left_out",
         summary=f"{among.sum()} of {len(among)} trainable tensors {why}.",
-        evidence={
-            "tensors": among.sum(),
-            "weights": sizes[among].sum(),
-            "share": sizes[among].sum() / sizes.sum(),
-        },
+        evidence={"tensors": among.sum(), "weights": weights, "share": weights / sizes.sum()},
         layers=trends.ranked(sizes, among),
         remedy=remedy,
     )
@@ -160,14 +144,11 @@ def updates_lost(trends: Trends) -> Finding | None:
     remedy = 'Set weight_rounding="stochastic"'
     if "weight_rounding" not in trends.settings.group:
         remedy = "Keep the weights in fp32, or use ravine's class for this rule, which rounds stochastically"
+    motions = {"motion_of_small": mean(small[judged]), "motion_of_large": mean(large[judged])}
     return Finding(
         kind="updates_lost",
         summary=f"About {share:.0%} of the update to the larger 16-bit weights is rounded away.",
-        evidence={
-            "lost_share": share,
-            "motion_of_small": mean(small[judged]),
-            "motion_of_large": mean(large[judged]),
-        },
+        evidence={"lost_share": share, **motions},
         layers=trends.ranked(lost, exposed & (lost > LOST_SHARE)),
         remedy=f"{remedy}.",
         settings={"weight_rounding": "stochastic"},

@@ -7,26 +7,24 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ravine._advice.doctor.contents import curves_of
+from ravine._advice.doctor.contents import Curves
 from ravine._advice.doctor.diagnosis import diagnose, limits_of
 from ravine._advice.doctor.recorder import Recorder
 from ravine._advice.doctor.report import Report
-from ravine._advice.doctor.settings import read_settings
+from ravine._advice.doctor.settings import Settings
 from ravine._advice.doctor.trends import Trends
+from ravine._advice.kinds import unwrapped
 from ravine._distributed.sharding import is_sharded, local
 from ravine._runtime.saved_form import packed
 
 
 class Examination:
     def __init__(self, optimizer: Optimizer, model: nn.Module) -> None:
-        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-            optimizer = inner
+        optimizer = unwrapped(optimizer)
         for name, value, kind in (("optimizer", optimizer, Optimizer), ("model", model, nn.Module)):
             if not isinstance(value, kind):
-                raise TypeError(
-                    f"Doctor(optimizer, model) needs a torch {kind.__name__} as its {name}, "
-                    f"not {type(value).__name__}."
-                )
+                needed = f"a torch {kind.__name__} as its {name}"
+                raise TypeError(f"Doctor(optimizer, model) needs {needed}, not {type(value).__name__}.")
         if any(hasattr(param, "_fsdp_flattened") for param in model.parameters()):
             raise ValueError(
                 "FullyShardedDataParallel flattens the tensors that the Doctor compares. "
@@ -52,15 +50,14 @@ class Examination:
         """Returns what is wrong with the run so far. You can call it again at any time."""
         recorder = self._recorder
         recorder.fetch()
-        settings = read_settings(recorder.optimizer, recorder.peak_lrs)
         with np.errstate(all="ignore"):
-            trends = Trends(recorder.history, settings)
+            trends = Trends(recorder.history, Settings(recorder.optimizer, recorder.peak_lrs))
             return Report(
                 findings=diagnose(trends, self._poisoned()),
                 notes=limits_of(trends),
                 optimizer=type(recorder.optimizer).__name__,
                 steps=recorder.recorded,
-                _curves=curves_of(trends),
+                _curves=Curves(trends),
             )
 
     def close(self) -> None:
@@ -84,9 +81,8 @@ def _one_number(loss: Any) -> Tensor | float:
     """A loss on an accelerator stays there, since reading it would make the host wait."""
     if isinstance(loss, Tensor):
         if loss.numel() != 1:
-            raise ValueError(
-                f"record() needs one loss, not a tensor of shape {tuple(loss.shape)}. Pass its mean."
-            )
+            shape = tuple(loss.shape)
+            raise ValueError(f"record() needs one loss, not a tensor of shape {shape}. Pass its mean.")
         if type(loss) is Tensor and loss.is_cpu:
             return loss.item()
         value: Any = loss.detach()

@@ -49,7 +49,7 @@ def gradient_spikes(trends: Trends) -> Finding | None:
 
 def stale_momentum(trends: Trends) -> Finding | None:
     norms, settings = trends.gradient_norms, trends.settings
-    if len(norms) < STALE_STEPS + 2 * WINDOW or trends.loss_left < 0.1:
+    if len(norms) < STALE_STEPS + 2 * WINDOW or trends.loss.left < 0.1:
         return None
     if trends.gradient_left(since=0.25) < 0.05 or trends.gradient_left() < 1e-5:
         return None  # On the way into a minimum, every gradient is smaller than the last.
@@ -64,7 +64,7 @@ def stale_momentum(trends: Trends) -> Finding | None:
     if largest(excess) > STALE_PEAK and lasting(excess > 1):
         beta, weight, stale = settings.momentum, largest(excess), excess > 1
         summary = f"Old, large gradients outweigh fresh ones in the momentum, by up to {weight:.0f} times,"
-    elif lasting(inflation > INFLATED_SQUARES) and not trends.loss_left < 0.35:
+    elif lasting(inflation > INFLATED_SQUARES) and not trends.loss.left < 0.35:
         beta, weight, stale = settings.square_decay, largest(inflation), inflation > INFLATED_SQUARES
         summary = f"Old, large gradients fill the squared average and shorten steps up to {weight:.0f}-fold,"
     else:

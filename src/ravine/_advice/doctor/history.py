@@ -2,7 +2,8 @@
 
 import math
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +28,15 @@ class Layer:
     had_gradient: bool = False
 
 
-@dataclass(frozen=True)
+class Elements(NamedTuple):
+    """The sampled elements of all layers: first weights, those around a step, and the next gradient."""
+
+    start: Floats
+    before: Floats
+    after: Floats
+    gradient: Floats
+
+
 class Sample:
     """One step and the gradient that follows it. The arrays hold a mean for each of `layers`.
 
@@ -35,57 +44,28 @@ class Sample:
     The path leads from the first weights that the Doctor saw to the weights after this step.
     """
 
-    step: int
-    layers: tuple[Layer, ...]
-    start_sq: Floats
-    weight_sq: Floats
-    update_sq: Floats
-    path_sq: Floats
-    gradient_sq: Floats
-    gradient_update: Floats
-    gradient_path: Floats
-    zero_gradient: Floats
-    small_motion: Floats
-    large_motion: Floats
+    def __init__(
+        self, step: int, layers: tuple[Layer, ...], counts: NDArray[np.int64], elements: Elements
+    ) -> None:
+        self.step, self.layers = step, layers
+        start, before, after, gradient = elements
+        offsets = np.cumsum(counts) - counts
 
+        def mean(values: NDArray[np.generic]) -> Floats:
+            return np.add.reduceat(values, offsets, dtype=np.float64) / counts
 
-def summarise(
-    step: int,
-    layers: tuple[Layer, ...],
-    counts: NDArray[np.int64],
-    *,
-    start: Floats,
-    before: Floats,
-    after: Floats,
-    gradient: Floats,
-) -> Sample:
-    offsets = np.cumsum(counts) - counts
-
-    def mean(values: NDArray[np.generic]) -> Floats:
-        return np.add.reduceat(values, offsets, dtype=np.float64) / counts
-
-    with np.errstate(all="ignore"):
-        update, path, square = after - before, after - start, after * after
-        weight_sq = mean(square)
-        small_motion = large_motion = np.full(len(layers), np.nan)
-        if any(layer.dtype in SIXTEEN_BITS for layer in layers):
-            relative = np.where(gradient == 0, np.nan, square / np.repeat(weight_sq, counts))
-            small, large = relative < SMALL_WEIGHT**2, relative > LARGE_WEIGHT**2
-            small_motion, large_motion = (mean(abs(update) * kind) / mean(kind) for kind in (small, large))
-        return Sample(
-            step=step,
-            layers=layers,
-            start_sq=mean(start * start),
-            weight_sq=weight_sq,
-            update_sq=mean(update * update),
-            path_sq=mean(path * path),
-            gradient_sq=mean(gradient * gradient),
-            gradient_update=mean(gradient * update),
-            gradient_path=mean(gradient * path),
-            zero_gradient=mean(gradient == 0),
-            small_motion=small_motion,
-            large_motion=large_motion,
-        )
+        with np.errstate(all="ignore"):
+            update, path = after - before, after - start
+            self.start_sq, self.weight_sq = mean(start**2), mean(after**2)
+            self.update_sq, self.path_sq = mean(update**2), mean(path**2)
+            self.gradient_sq, self.zero_gradient = mean(gradient**2), mean(gradient == 0)
+            self.gradient_update, self.gradient_path = mean(gradient * update), mean(gradient * path)
+            self.small_motion = self.large_motion = np.full(len(layers), np.nan)
+            if any(layer.dtype in SIXTEEN_BITS for layer in layers):
+                relative = np.where(gradient == 0, np.nan, after**2 / np.repeat(self.weight_sq, counts))
+                small, large = relative < SMALL_WEIGHT**2, relative > LARGE_WEIGHT**2
+                self.small_motion = mean(abs(update) * small) / mean(small)
+                self.large_motion = mean(abs(update) * large) / mean(large)
 
 
 @dataclass(frozen=True)
@@ -99,7 +79,6 @@ class Replayed:
     is_wrong: bool
 
 
-@dataclass
 class History:
     """The series have an entry for each call of `record`.
 
@@ -107,14 +86,13 @@ class History:
     `loudest` names the tensor with the largest gradient.
     """
 
-    losses: "array[float]" = field(default_factory=lambda: array("d"))
-    lrs: "array[float]" = field(default_factory=lambda: array("d"))
-    gradient_norms: "array[float]" = field(default_factory=lambda: array("d"))
-    loudest: list[str] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
-    # For each step that was checked, whether its gradient was added to that of the step before.
-    carried_over: list[bool] = field(default_factory=list)
-    replays: dict[int, Replayed] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.losses, self.lrs, self.gradient_norms = array("d"), array("d"), array("d")
+        self.loudest: list[str] = []
+        self.samples: list[Sample] = []
+        # For each step that was checked, whether its gradient was added to that of the step before.
+        self.carried_over: list[bool] = []
+        self.replays: dict[int, Replayed] = {}
 
     def add_step(self, loss: float, lr: float, norm: float = math.nan, loudest: str = "") -> None:
         self.losses.append(loss)

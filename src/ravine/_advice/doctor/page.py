@@ -60,15 +60,11 @@ def _finding(finding: Finding) -> str:
 def _charts(report: Contents) -> str:
     curves, last = report._curves, report.steps
     steps, sampled = np.arange(1.0, last + 1), curves.sampled_steps.astype(float)
-    losses, norms = curves.losses, curves.gradient_norms
+    losses, norms, ratios = curves.losses, curves.gradient_norms, curves.typical_ratio
     drawn = {
         "Loss": chart(steps, losses, last, always_log=False, broken=steps[~np.isfinite(losses)]),
-        "Gradient norm, as the optimizer gets it": chart(
-            steps, norms, last, always_log=True, broken=steps[np.isinf(norms)]
-        ),
-        "Update size over weight size, median layer": chart(
-            sampled, curves.typical_ratio, last, always_log=True
-        ),
+        "Gradient norm, as the optimizer gets it": chart(steps, norms, last, broken=steps[np.isinf(norms)]),
+        "Update size over weight size, median layer": chart(sampled, ratios, last),
     }
     return "".join(f"<figure><figcaption>{title}</figcaption>{svg}</figure>" for title, svg in drawn.items())
 

@@ -1,16 +1,16 @@
 """Fills a history from an optimizer's step hooks. It only ever reads the run."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import unserializable_hook
 
-from ravine._advice.doctor.carry_over import CarryOver
-from ravine._advice.doctor.history import Floats, History, Layer, summarise
+from ravine._advice.doctor.history import Elements, Floats, History, Layer, Sample
 from ravine._advice.doctor.norms import NormReader, Reading
 from ravine._advice.doctor.replay import Replay, Replayer
 from ravine._advice.doctor.sampling import Probe, Sampler, sum_over
@@ -35,6 +35,23 @@ def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arguments: (disabled if torch.compiler.is_compiling() else hook)(*arguments)
 
 
+class CarryOver:
+    """Made after a step, to see whether its gradient is still there when the next one arrives.
+
+    One backward pass that finds it cleared is enough: in a GAN, or with accumulation, the others do not.
+    """
+
+    def __init__(self, param: Tensor) -> None:
+        self.found: list[bool] = []
+
+        @unserializable_hook  # type: ignore[untyped-decorator]
+        def before_accumulation(_: Tensor) -> None:
+            if all(self.found):
+                self.found.append(param.grad is not None and bool(param.grad.any()))
+
+        self.hook = param.register_hook(before_accumulation)
+
+
 class Recorder:
     def __init__(self, optimizer: Optimizer, model: nn.Module) -> None:
         self.optimizer, self.model = optimizer, model
@@ -45,7 +62,7 @@ class Recorder:
         self._all_norms = self._loudest_norms = NormReader([])
         self._without_gradient: list[Probe] = []
         self._model_parameters: list[tuple[str, Tensor]] = []
-        self._signature: list[object] = []
+        self._signature: object = None
         self._start: Floats = np.zeros(0)
         self._steps = self._next_sample = 0
         self._unfetched: list[Unfetched] = []
@@ -68,19 +85,16 @@ class Recorder:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             return self._observe()
-        if "closure" in kwargs:
-            return args, kwargs | {"closure": self._then_observe(closure)}
-        return (args[0], self._then_observe(closure), *args[2:]), kwargs
-
-    def _then_observe(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        """With a closure, as in Lightning, the gradients only come to exist inside the step."""
 
         def observed() -> Any:
+            """With a closure, as in Lightning, the gradients only come to exist inside the step."""
             loss = closure()
             self._observe()
             return loss
 
-        return observed
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": observed}
+        return (args[0], observed, *args[2:]), kwargs
 
     def _observe_start(self) -> None:
         if self._stepping:  # a second call of the closure, or a subclass that calls its parent's step
@@ -130,34 +144,22 @@ class Recorder:
                 self._carry_over = CarryOver(param)
 
     def _smallest_with_gradient(self) -> Tensor | None:
-        params = (
-            probe.param
-            for probe in self.sampler.probes
-            if probe.layer.group is not None and not probe.sharded
-        )
-        dense = (
-            param
-            for param in params
-            if param.requires_grad and param.grad is not None and not param.grad.is_sparse
-        )
+        probes = (probe for probe in self.sampler.probes if probe.layer.group is not None)
+        params = (probe.param for probe in probes if not probe.sharded and probe.param.requires_grad)
+        dense = (param for param in params if param.grad is not None and not param.grad.is_sparse)
         return min(dense, key=Tensor.numel, default=None)
 
     def end_carry_over(self) -> None:
         if self._carry_over:
-            self.history.carried_over += self._carry_over.end()
+            self._carry_over.hook.remove()
+            self.history.carried_over += self._carry_over.found[-1:]  # nothing if no gradient has come
             self._carry_over = None
 
     @torch.no_grad()
     def _finish_sample(self, step: int, before: Floats, after: Floats, scale: float) -> None:
         self._awaiting_gradient = None
-        sampler = self.sampler
-        vectors = {
-            "start": self._start,
-            "before": before,
-            "after": after,
-            "gradient": sampler.gradients() / scale,
-        }
-        self.history.samples.append(summarise(step, sampler.layers, sampler.counts, **vectors))
+        elements = Elements(self._start, before, after, self.sampler.gradients() / scale)
+        self.history.samples.append(Sample(step, self.sampler.layers, self.sampler.counts, elements))
 
     def add_loss(self, loss: Tensor | float) -> None:
         mesh = self.sampler.mesh
@@ -182,36 +184,25 @@ class Recorder:
     def _watch_current_parameters(self) -> None:
         """Frameworks swap parameters after construction, and users add groups and unfreeze layers."""
         groups = self.optimizer.param_groups
-        owned = {id(param): index for index, group in enumerate(groups) for param in group["params"]}
-        if self._signature != self._signature_of(owned):
+        group_of = {id(param): index for index, group in enumerate(groups) for param in group["params"]}
+        if self._signature != (group_of, self._traits()):
             self._model_parameters = list(self.model.named_parameters())
-            self._signature = self._signature_of(owned)
-            self._watch(Sampler(self._trainable(owned)))
+            self._signature = group_of, self._traits()
+            self._watch(Sampler(self._trainable(group_of)))
 
-    def _signature_of(self, owned: dict[int, int]) -> list[object]:
-        return [
-            owned,
-            *((param.requires_grad, param.device, param.dtype) for _, param in self._model_parameters),
-        ]
+    def _traits(self) -> list[object]:
+        return [(param.requires_grad, param.device, param.dtype) for _, param in self._model_parameters]
 
-    def _trainable(self, owned: dict[int, int]) -> list[tuple[Tensor, Layer]]:
+    def _trainable(self, group_of: dict[int, int]) -> Iterator[Probe]:
         named = {id(param): (name, param) for name, param in self._model_parameters}
         for index, group in enumerate(self.optimizer.param_groups):
             for place, param in enumerate(group["params"]):
                 named.setdefault(id(param), (f"param_groups[{index}][{place}]", param))
-        return [
-            (
-                param,
-                Layer(
-                    name, order, param.numel(), param.ndim > 1, dtype_name(param.dtype), owned.get(id(param))
-                ),
-            )
-            for order, (name, param) in enumerate(named.values())
-            if param.requires_grad
-            and not nn.parameter.is_lazy(param)
-            and param.is_floating_point()
-            and param.numel()
-        ]
+        for order, (name, param) in enumerate(named.values()):
+            is_trainable = param.requires_grad and not nn.parameter.is_lazy(param)
+            if is_trainable and param.is_floating_point() and (size := param.numel()):
+                dtype = dtype_name(param.dtype)
+                yield Probe(param, Layer(name, order, size, param.ndim > 1, dtype, group_of.get(id(param))))
 
     @torch.no_grad()
     def _watch(self, sampler: Sampler) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.optim import Optimizer
 
 from ravine._advice.doctor.history import Replayed
@@ -89,14 +90,8 @@ def _clip_factor(optimizer: Optimizer) -> float:
     if limit is None:
         return 1.0
     grads = [param.grad for group in optimizer.param_groups for param in group["params"]]
-    norms = (
-        torch.linalg.vector_norm(
-            grad.coalesce().values() if grad.is_sparse else grad,
-            dtype=torch.promote_types(grad.dtype, torch.float32),
-        )
-        for grad in grads
-        if grad is not None
-    )
+    dense = (grad.coalesce().values() if grad.is_sparse else grad for grad in grads if grad is not None)
+    norms = (vector_norm(grad, dtype=torch.promote_types(grad.dtype, torch.float32)) for grad in dense)
     return 1 / max(1.0, math.hypot(*(float(_wide(norm)) for norm in norms)) / float(limit))
 
 
@@ -112,9 +107,8 @@ class Replayer:
         if steps < self._due or not isinstance(optimizer, RuleOptimizer):
             return None
         self._due = steps + min(3 * steps, max(SHORTEST_WAIT, steps // STEPS_PER_WAIT))
-        whole = min(
-            LARGEST_WHOLE, max(2 * SLICE_SIZE, sum(probe.layer.size for probe in probes) // MODEL_PER_WHOLE)
-        )
+        weights = sum(probe.layer.size for probe in probes)
+        whole = min(LARGEST_WHOLE, max(2 * SLICE_SIZE, weights // MODEL_PER_WHOLE))
         stepping = [
             probe
             for probe in probes
@@ -142,7 +136,6 @@ def _rows_to_replay(optimizer: RuleOptimizer, probe: Probe) -> int | None:
         return None
     group = optimizer._group_of(probe.param) | {"max_grad_norm": None}
     program = optimizer._rule.layout(probe.param, group).program
-    has_sums_of_its_own = not set(program.scratch) <= set(program.reports.values()) or any(
-        array.space is not Space.ELEMENTS for array in program.arrays
-    )
-    return None if has_sums_of_its_own else math.ceil(SLICE_SIZE * len(probe.param) / probe.layer.size)
+    only_reports = set(program.scratch) <= set(program.reports.values())
+    is_elementwise = only_reports and all(array.space is Space.ELEMENTS for array in program.arrays)
+    return math.ceil(SLICE_SIZE * len(probe.param) / probe.layer.size) if is_elementwise else None

@@ -40,19 +40,20 @@ class Probe:
         self.norm_scale = 1.0 if self._exact_norm else math.sqrt(layer.size / self.count)
         self._is_replica = False
         if self.sharded:
-            self._keep_own_positions(param)
+            self._keep_local_positions(param)
         self.positions = self.positions.to(local(param).device)
 
-    def _keep_own_positions(self, param: Any) -> None:
+    def _keep_local_positions(self, param: Any) -> None:
         places = zip(param.placements, param.device_mesh.get_coordinate(), strict=True)
         self._is_replica = any(placement.is_replicate() and rank > 0 for placement, rank in places)
-        own, place = np.full(self.count, not self._is_replica), np.zeros(self.count, dtype=np.int64)
+        is_local, place = np.full(self.count, not self._is_replica), np.zeros(self.count, dtype=np.int64)
         wanted = np.unravel_index(self.positions.numpy(), param.shape or (1,))
         for indices, runs in zip(wanted, Sharding(param).runs, strict=False):
             held = np.fromiter(itertools.chain(*runs), dtype=np.int64)
-            own &= np.isin(indices, held)
+            is_local &= np.isin(indices, held)
             place = place * len(held) + np.searchsorted(held, indices)
-        self.positions, self.slots = torch.from_numpy(place[own]), torch.from_numpy(np.flatnonzero(own))
+        slots = np.flatnonzero(is_local)
+        self.positions, self.slots = torch.from_numpy(place[slots]), torch.from_numpy(slots)
 
     def _local_gradient(self) -> Tensor | None:
         return local_gradients([self.param.grad], [self.param])[0] if self.sharded else self.param.grad
@@ -89,7 +90,7 @@ class Part:
         self._wide = torch.float64 if dtype == torch.float64 else torch.float32
 
     @cached_property
-    def _own_slots(self) -> Tensor:
+    def _local_slots(self) -> Tensor:
         starts = itertools.accumulate((probe.count for probe in self.probes), initial=0)
         slots = torch.cat([probe.slots + start for probe, start in zip(self.probes, starts, strict=False)])
         return slots.to(self.probes[0].positions.device)
@@ -98,7 +99,7 @@ class Part:
         values = torch.cat([values_of(probe) for probe in self.probes])
         if self.mesh is not None:
             whole = values.new_zeros(sum(probe.count for probe in self.probes), dtype=self._wide)
-            values = sum_over(self.mesh, whole.index_copy_(0, self._own_slots, values.to(self._wide)))
+            values = sum_over(self.mesh, whole.index_copy_(0, self._local_slots, values.to(self._wide)))
         return values.cpu().double().numpy()
 
     def gradient_norms(self) -> Sequence[Tensor]:
@@ -125,8 +126,8 @@ def parts_of(probes: Iterable[Probe]) -> list[Part]:
 class Sampler:
     """Reads all watched tensors into one vector, in which each of `layers` has a stretch."""
 
-    def __init__(self, watched: Iterable[tuple[Tensor, Layer]]) -> None:
-        self._parts = parts_of(Probe(param, layer) for param, layer in watched)
+    def __init__(self, probes: Iterable[Probe]) -> None:
+        self._parts = parts_of(probes)
         self.probes = [probe for part in self._parts for probe in part.probes]
         self.layers = tuple(probe.layer for probe in self.probes)
         self.counts = np.array([probe.count for probe in self.probes], dtype=np.int64)

@@ -27,27 +27,27 @@ def lr_too_high(trends: Trends) -> Finding | None:
     if not len(trends.steps):
         return None
     growth = largest(trends.typical(trends.growth))
-    ratio = largest(trends.typical(trends.update_ratio))
+    ratio = largest(trends.typical_ratio)
     overshoot = -mean(trends.step_descent[1:])
     zeros = trends.typical(trends.table(lambda sample: sample.zero_gradient))
     died = median(zeros[-3:]) - zeros[0]
-    if trends.loss_rebounded and (ratio > FAST_UPDATE / 3 or overshoot > 0.05):
-        summary = f"The loss climbed from {trends.best_loss:.3g} to {trends.last_loss:.3g}."
+    if trends.loss.rebounded and (ratio > FAST_UPDATE / 3 or overshoot > 0.05):
+        summary = f"The loss climbed from {trends.loss.best:.3g} to {trends.loss.last:.3g}."
     elif growth > SWOLLEN and ratio > FAST_UPDATE and died > DEAD_SHARE:
         summary = f"The weights grew {growth:.0f}-fold, and {died:.0%} of them stopped getting a gradient."
-    elif growth > SWOLLEN and ratio > FAST_UPDATE and trends.loss_left > STALLED_LOSS:
-        summary = f"The weights grew {growth:.0f}-fold while the loss stayed at {trends.last_loss:.3g}."
-    elif trends.loss_left > 0.95 and trends.is_long_enough and ratio > 2 * FAST_UPDATE and overshoot > 0.02:
+    elif growth > SWOLLEN and ratio > FAST_UPDATE and trends.loss.left > STALLED_LOSS:
+        summary = f"The weights grew {growth:.0f}-fold while the loss stayed at {trends.loss.last:.3g}."
+    elif trends.loss.left > 0.95 and trends.is_long_enough and ratio > 2 * FAST_UPDATE and overshoot > 0.02:
         summary = f"Steps of up to {ratio:.0%} of the weights' size overshoot, and the loss does not fall."
     else:
         return None
     ratios = trends.by_layer(trends.update_ratio)
     settings, advice = scaled_step(trends, 1 / 30 if growth > 2.5 * SWOLLEN else 1 / 10)
+    evidence = {"weight_growth": growth, "update_ratio": ratio, "step_descent": -overshoot}
     return Finding(
         kind="lr_too_high",
         summary=summary,
-        evidence={"weight_growth": growth, "update_ratio": ratio, "step_descent": -overshoot}
-        | _losses(trends),
+        evidence=evidence | _losses(trends),
         layers=trends.ranked(ratios, trends.main & (ratios >= median(ratios[trends.main]))),
         remedy=f"{advice} Warm up if the run does not.",
         settings=settings,
@@ -55,31 +55,29 @@ def lr_too_high(trends: Trends) -> Finding | None:
 
 
 def lr_too_low(trends: Trends) -> Finding | None:
-    if not trends.is_long_enough or trends.loss_left < GOOD_PROGRESS or trends.gradient_left() < 0.1:
+    if not trends.is_long_enough or trends.loss.left < GOOD_PROGRESS or trends.gradient_left() < 0.1:
         return None
     full = np.flatnonzero(trends.at_full_lr)
     along_path = trends.path_descent[full[-max(FEWEST_SAMPLES, len(full) // 2) :]]
     path, step = mean(along_path), mean(trends.step_descent[full])
-    ratio = largest(trends.typical(trends.update_ratio)[full])
-    travel = trends.typical(trends.travel)[-1]
+    ratio = largest(trends.typical_ratio[full])
+    # The distance from the first weights, over the weights' size.
+    travel = trends.typical(trends.table(lambda sample: np.sqrt(sample.path_sq / sample.weight_sq)))[-1]
     beyond_chance = path > 2 * math.sqrt(mean((along_path - path) ** 2) / len(along_path))
     # A run whose gradient has vanished, as at a minimum, also stands still, but it has been somewhere.
-    motionless = ratio < NO_MOTION and travel < NO_MOTION * len(trends.losses) and not trends.loss_fell
+    motionless = ratio < NO_MOTION and travel < NO_MOTION * len(trends.losses) and not trends.loss.fell
     if motionless and len(trends.stepped):
         summary = f"A step changes the weights by {ratio:.1e} of their size, and the loss does not fall."
     elif path > PATH_STILL_DOWNHILL and step > STEP_STILL_DOWNHILL and beyond_chance:
-        summary = (
-            "New batches keep pointing the way the weights have been going, so longer steps would gain more."
-        )
+        seen = "New batches keep pointing the way the weights have been going"
+        summary = f"{seen}, so longer steps would gain more."
     else:
         return None
     ratios = trends.by_layer(trends.update_ratio[full])
     settings, advice = scaled_step(trends, 100 if motionless else 10 if travel < 0.5 else 3)
     if not trends.lrs.any():
-        settings, advice = (
-            {},
-            "The lr has been 0 all along. Set one, and check that the scheduler is stepped.",
-        )
+        settings = {}
+        advice = "The lr has been 0 all along. Set one, and check that the scheduler is stepped."
     return Finding(
         kind="lr_too_low",
         summary=summary,
@@ -123,16 +121,14 @@ def zero_start(trends: Trends) -> Finding | None:
     if not share < STUNTED:
         return None
     floor = rounded(median(sizes[others]) / USUAL_ADAM_UPDATE / 2)
-    remedy = f"Set min_trust_ratio to {floor:g}" + (
-        "" if "min_trust_ratio" in settings.group else " in ravine.Lamb"
-    )
+    where = "" if "min_trust_ratio" in settings.group else " in ravine.Lamb"
     return Finding(
         kind="zero_start",
         summary=f"{from_zero.sum()} matrices started at 0, as LoRA's B does. LAMB moves a tensor by a share "
         f"of its own size, so their steps began at {share:.1%} of the others'.",
         evidence={"tensors": from_zero.sum(), "update_share": share} | _losses(trends),
         layers=trends.ranked(-updates, from_zero),
-        remedy=f"{remedy}, or use AdamW.",
+        remedy=f"Set min_trust_ratio to {floor:g}{where}, or use AdamW.",
         settings={"min_trust_ratio": floor},
     )
 
@@ -142,8 +138,8 @@ def step_size_stuck(trends: Trends) -> Finding | None:
     if settings.step_size is None or settings.lr is None or not trends.is_long_enough:
         return None
     first = float(group.get("d0", 1e-6))
-    ratio = largest(trends.typical(trends.update_ratio)[trends.at_full_lr])
-    if settings.step_size * settings.lr > 3 * first or ratio > 1e-3 or trends.loss_left < GOOD_PROGRESS:
+    ratio = largest(trends.typical_ratio[trends.at_full_lr])
+    if settings.step_size * settings.lr > 3 * first or ratio > 1e-3 or trends.loss.left < GOOD_PROGRESS:
         return None
     gradient_size = math.sqrt(median(trends.typical(trends.table(lambda sample: sample.gradient_sq))))
     new: dict[str, Any]
@@ -181,7 +177,7 @@ def decay_too_strong(trends: Trends, too_high: Finding | None) -> Finding | None
     rate, decay = settings.shrink_rates[worst], settings.weight_decays[worst]
     sizes = trends.typical(trends.growth, decayed & trends.main)
     # L2 decay has no rate that the settings reveal, so a quick collapse of the weights counts as well.
-    collapsed = ((sizes < COLLAPSED) & (trends.steps < 1000)).any() and not trends.loss_left < GOOD_PROGRESS
+    collapsed = ((sizes < COLLAPSED) & (trends.steps < 1000)).any() and not trends.loss.left < GOOD_PROGRESS
     if too_high and decay <= USUAL_DECAY and not settings.decays_by_schedule[worst]:
         return None  # Such a decay is strong only because the lr multiplies it.
     if rate > STRONG_SHRINK:
@@ -211,11 +207,8 @@ def scaled_step(trends: Trends, factor: float) -> tuple[dict[str, Any], str]:
     settings = trends.settings
     if settings.lr is None:
         lr = rounded(0.01 * factor)
-        return {
-            "relative_step": False,
-            "warmup_init": False,
-            "lr": lr,
-        }, f"Turn relative_step off and set lr to {lr:g}."
+        absolute = {"relative_step": False, "warmup_init": False, "lr": lr}
+        return absolute, f"Turn relative_step off and set lr to {lr:g}."
     if settings.step_size is not None and factor > 1 and settings.lr < 0.5:
         return {"lr": 1.0}, "Set lr to 1: for this rule it only multiplies the estimated step size."
     if "d_coef" in settings.group and 0.5 <= settings.lr <= 2:
@@ -227,4 +220,4 @@ def scaled_step(trends: Trends, factor: float) -> tuple[dict[str, Any], str]:
 
 
 def _losses(trends: Trends) -> dict[str, float]:
-    return {"first_loss": trends.first_loss, "last_loss": trends.last_loss}
+    return {"first_loss": trends.loss.first, "last_loss": trends.loss.last}

@@ -36,6 +36,27 @@ def block_medians(values: Floats, size: int) -> Floats:
     return np.append(medians, median(values[whole:])) if whole < len(values) else medians
 
 
+class LossTrend:
+    """How the loss has moved. Each number is NaN if no loss was finite."""
+
+    def __init__(self, losses: Floats) -> None:
+        finite = losses[np.isfinite(losses)]
+        window = max(3, len(finite) // 10)
+        noise = median(abs(np.diff(finite)))  # from batch to batch
+        # The very first where the loss moves at once; else a median, since one batch is noisy.
+        first, early = median(finite[:1]), median(finite[:7])
+        self.first = first if abs(early - first) > 4 * noise else early
+        self.last = median(finite[-window:])
+        self.best = min(self.first, -largest(-block_medians(finite, window)))
+        # The last loss over the first, which says nothing of a loss that is not positive.
+        self.left = self.last / self.first if self.first > 0 and finite.min() >= 0 else np.nan
+        self.fell = self.first - self.last > max(2 * noise, 0.01 * abs(self.first))
+        # It has given back half of what it had gained, or more, and not by chance.
+        rise = self.last - self.best
+        lost_gains = rise > max(0.5 * (self.first - self.best), 0.2 * abs(self.best))
+        self.rebounded = lost_gains and (rise > 3 * noise or self.left > 3)
+
+
 class Trends:
     """Tables have a row for each sample and a column for each of `layers`, with NaN where unknown."""
 
@@ -43,20 +64,33 @@ class Trends:
         self.history, self.settings = history, settings
         self.losses: Floats = np.array(history.losses)
         self.lrs: Floats = np.array(history.lrs)
-        self.samples = [
-            sample
-            for sample in history.samples
-            if sample.step <= len(self.losses) and np.isfinite(sample.weight_sq).all()
-        ]
+        self.loss = LossTrend(self.losses)
+        norms = np.array(history.gradient_norms)
+        # The indices of the records that had a step with a gradient: finite, and not all zero.
+        self.stepped = np.flatnonzero(np.isfinite(norms) & (norms > 0))
+        # At those records, as the rule uses them: after its own clipping.
+        self.gradient_norms: Floats = norms[self.stepped].clip(max=settings.clip or np.inf)
+
+        recorded = (sample for sample in history.samples if sample.step <= len(self.losses))
+        self.samples = [sample for sample in recorded if np.isfinite(sample.weight_sq).all()]
         self.steps = np.array([sample.step for sample in self.samples], dtype=np.int64)
         latest = {layer.name: layer for sample in self.samples for layer in sample.layers}
         self.layers = sorted(latest.values(), key=lambda layer: layer.order)
+        self.sizes = np.array([layer.size for layer in self.layers], dtype=float)
         place = {layer.name: index for index, layer in enumerate(self.layers)}
         self._columns = [[place[layer.name] for layer in sample.layers] for sample in self.samples]
         self.trained = self.where(lambda layer: layer.group is not None and layer.had_gradient)
+        self.without_gradient = self.where(lambda layer: layer.group is not None) & ~self.trained
         # Biases start at zero and gains barely move, so matrices are the measure of a run that has any.
         matrices = self.trained & self.where(lambda layer: layer.is_matrix)
         self.main = matrices if matrices.any() else self.trained
+
+        self.update_ratio = self.table(lambda sample: np.sqrt(sample.update_sq / sample.weight_sq))
+        self.typical_ratio = self.typical(self.update_ratio)
+        self.growth = self.table(lambda sample: np.sqrt(sample.weight_sq / sample.start_sq))
+        self.path_sq = self.table(lambda sample: sample.path_sq)
+        # The layers that move although `step()` never finds a gradient, as when they step in backward.
+        self.stepped_unseen = self.without_gradient & (self.path_sq > 0).any(axis=0)
 
     def where(self, test: Callable[[Layer], bool]) -> Mask:
         return np.array([test(layer) for layer in self.layers], dtype=bool)
@@ -84,19 +118,6 @@ class Trends:
         return tuple(sorted(dict.fromkeys(names), key=names.count, reverse=True))
 
     @cached_property
-    def update_ratio(self) -> Floats:
-        return self.table(lambda sample: np.sqrt(sample.update_sq / sample.weight_sq))
-
-    @cached_property
-    def growth(self) -> Floats:
-        return self.table(lambda sample: np.sqrt(sample.weight_sq / sample.start_sq))
-
-    @cached_property
-    def travel(self) -> Floats:
-        """The distance from the first weights, over the weights' size."""
-        return self.table(lambda sample: np.sqrt(sample.path_sq / sample.weight_sq))
-
-    @cached_property
     def step_descent(self) -> Floats:
         """The cosine between an update and the way down after it: negative if the step went too far."""
         return self._descent(lambda sample: sample.gradient_update, lambda sample: sample.update_sq)
@@ -107,7 +128,7 @@ class Trends:
         return self._descent(lambda sample: sample.gradient_path, lambda sample: sample.path_sq)
 
     def _descent(self, product: Callable[[Sample], Floats], square: Callable[[Sample], Floats]) -> Floats:
-        sizes = np.array([layer.size for layer in self.layers]) * self.trained
+        sizes = self.sizes * self.trained
 
         def total(column: Callable[[Sample], Floats]) -> Floats:
             return np.nansum(self.table(column) * sizes, axis=1)  # type: ignore[no-any-return]
@@ -127,69 +148,7 @@ class Trends:
         """Whether the size of the steps can be judged."""
         return bool(self.at_full_lr.sum() >= FEWEST_SAMPLES)
 
-    @cached_property
-    def stepped_unseen(self) -> Mask:
-        """The layers that move although `step()` never finds a gradient, as when they step in backward."""
-        moved = (self.table(lambda sample: sample.path_sq) > 0).any(axis=0)
-        return self.where(lambda layer: layer.group is not None and not layer.had_gradient) & moved
-
-    @cached_property
-    def stepped(self) -> NDArray[np.int64]:
-        """The indices of the records that had a step with a gradient: finite, and not all zero."""
-        norms = np.array(self.history.gradient_norms)
-        return np.flatnonzero(np.isfinite(norms) & (norms > 0))
-
-    @cached_property
-    def gradient_norms(self) -> Floats:
-        """At those records, as the rule uses them: after its own clipping."""
-        norms: Floats = np.array(self.history.gradient_norms)[self.stepped]
-        return norms.clip(max=self.settings.clip or np.inf)
-
     def gradient_left(self, since: float = 0.0) -> float:
         """The last gradient norms over those after this share of the run. It nears 0 at a minimum."""
         start = int(since * len(self.gradient_norms))
         return median(self.gradient_norms[-10:]) / median(self.gradient_norms[start : start + 10])
-
-    @cached_property
-    def _finite_losses(self) -> Floats:
-        return np.extract(np.isfinite(self.losses), self.losses)
-
-    @cached_property
-    def _loss_window(self) -> int:
-        return max(3, len(self._finite_losses) // 10)
-
-    @cached_property
-    def first_loss(self) -> float:
-        """The very first where the loss moves at once; else a median, since one batch is noisy."""
-        first, early = median(self._finite_losses[:1]), median(self._finite_losses[:7])
-        return first if abs(early - first) > 4 * self._loss_noise else early
-
-    @cached_property
-    def last_loss(self) -> float:
-        return median(self._finite_losses[-self._loss_window :])
-
-    @cached_property
-    def best_loss(self) -> float:
-        return min(self.first_loss, -largest(-block_medians(self._finite_losses, self._loss_window)))
-
-    @cached_property
-    def _loss_noise(self) -> float:
-        """From batch to batch."""
-        return median(abs(np.diff(self._finite_losses)))
-
-    @property
-    def loss_left(self) -> float:
-        """The last loss over the first. NaN for a loss that is not positive, where that says nothing."""
-        positive = self.first_loss > 0 and self._finite_losses.min() >= 0
-        return self.last_loss / self.first_loss if positive else np.nan
-
-    @property
-    def loss_fell(self) -> bool:
-        return self.first_loss - self.last_loss > max(2 * self._loss_noise, 0.01 * abs(self.first_loss))
-
-    @property
-    def loss_rebounded(self) -> bool:
-        """Whether the loss has given back half of what it had gained, or more, and not by chance."""
-        rise = self.last_loss - self.best_loss
-        lost_gains = rise > max(0.5 * (self.first_loss - self.best_loss), 0.2 * abs(self.best_loss))
-        return lost_gains and (rise > 3 * self._loss_noise or self.loss_left > 3)
