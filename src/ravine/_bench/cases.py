@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,6 +34,8 @@ _ADAMW = ("torch foreach AdamW", "torch.compile AdamW")
 _LION, _LAMB = ("lion-pytorch", "optimi Lion"), ("timm Lamb", "torch-optimizer Lamb")
 _BF16, _SPARSE = torch.bfloat16, 512 / 200_000
 _8BIT, _4BIT = 2 * (1 + 2 / 32), 2 * (0.5 + 2 / 32)  # one state's codes and scales, read and written
+_adamw_8bit = partial(rules.AdamW, state_format="8bit")
+_sparse_adam_8bit = partial(rules.SparseAdam, state_format="8bit")
 
 CASES = {
     "adamw": Case(rules.AdamW, 28, _ADAMW),
@@ -53,12 +55,8 @@ CASES = {
     "muon": Case(rules.Muon, 24, ("torch Muon", "emerging-optimizers Muon"), shapes="hidden"),
     "adamw-bf16": Case(rules.AdamW, 14, ("torch fused AdamW",), _BF16),
     "adamw-compensated": Case(partial(rules.AdamW, weight_rounding="compensated"), 16, (), _BF16),
-    "adamw-8bit": Case(
-        partial(rules.AdamW, state_format="8bit"), 6 + 2 * _8BIT, ("bitsandbytes AdamW8bit",), _BF16
-    ),
-    "adamw-8bit-offload": Case(
-        partial(rules.AdamW, state_format="8bit", offload=True), 6 + 2 * _8BIT, (), _BF16
-    ),
+    "adamw-8bit": Case(_adamw_8bit, 6 + 2 * _8BIT, ("bitsandbytes AdamW8bit",), _BF16),
+    "adamw-8bit-offload": Case(partial(_adamw_8bit, offload=True), 6 + 2 * _8BIT, (), _BF16),
     "lion-8bit": Case(partial(rules.Lion, state_format="8bit"), 6 + _8BIT, ("bitsandbytes Lion8bit",), _BF16),
     "adamw-4bit": Case(partial(rules.AdamW, state_format="4bit"), 6 + 2 * _4BIT, (), _BF16),
     "lion-4bit": Case(partial(rules.Lion, state_format="4bit"), 6 + _4BIT, (), _BF16),
@@ -78,9 +76,7 @@ CASES = {
     "adamw-host-backward": Case(_stepping_in_backward, 28, shapes="host, whole iteration", in_backward=True),
     # Here T is torch's SparseAdam, and 512 of 200,000 rows move.
     "sparse-adam": Case(rules.SparseAdam, 28 * _SPARSE, shapes="sparse"),
-    "sparse-adam-8bit": Case(
-        partial(rules.SparseAdam, state_format="8bit"), (12 + 2 * _8BIT) * _SPARSE, shapes="sparse"
-    ),
+    "sparse-adam-8bit": Case(_sparse_adam_8bit, (12 + 2 * _8BIT) * _SPARSE, shapes="sparse"),
     "sparse-adagrad": Case(rules.Adagrad, 20 * _SPARSE, ("torch.optim.Adagrad",), shapes="sparse"),
     "sparse-sgd": Case(rules.SGD, 12 * _SPARSE, ("torch.optim.SGD",), shapes="sparse"),
     "lion-eager": Case(partial(rules.Lion, backend="eager"), 20, _LION),
@@ -98,16 +94,20 @@ _BF16_ROWS = {
 CASES |= {f"adamw-{shapes}": Case(rules.AdamW, 28, shapes=shapes) for shapes in ("llama", "conv", "ragged")}
 
 
+def _measured(name: str, dtype: torch.dtype, **options: Any) -> Case:
+    """A row that is held to the bytes that its kernels move."""
+    moved = bytes_moved(on_a_matrix(name, dtype, **options)[1])
+    return Case(partial(create, name, **options), moved, (), dtype)
+
+
 @cache
 def _on_bf16(row: str) -> Case:
-    if row in CASES and CASES[row].dtype == _BF16:
-        return CASES[row]._replace(peers=())
-    name = row.replace("-", "")
-    return Case(partial(create, name), bytes_moved(on_a_matrix(name, _BF16)[1]), (), _BF16)
+    is_listed = row in CASES and CASES[row].dtype == _BF16
+    return CASES[row]._replace(peers=()) if is_listed else _measured(row.replace("-", ""), _BF16)
 
 
 def all_cases() -> dict[str, Case]:
-    """Any other rule gets a row beside its reference, and is held to the bytes that its kernels move."""
+    """Any other rule gets a row beside its reference."""
     load_installed()
     timed = {getattr(case.build, "func", case.build) for case in CASES.values()} | {rules.NoOp}
     others = {rule: name for name, (rule, _) in reversed(NAMED.items()) if rule not in timed}
@@ -117,12 +117,8 @@ def all_cases() -> dict[str, Case]:
         cases |= {row + suffix: _on_bf16(row)._replace(shapes=shapes) for row in rows}
     for rule, name in reversed(others.items()):
         peers = (rule._rule.reference.path,) if rule._rule.reference and rule._rule.reference.path else ()
-        cases[name.replace("_", "-")] = Case(
-            partial(create, name),
-            bytes_moved(on_a_matrix(name, torch.float32)[1]),
-            peers,
-            shapes="hidden" if rule._rule.route else None,
-        )
+        shapes = "hidden" if rule._rule.route else None
+        cases[name.replace("_", "-")] = _measured(name, torch.float32)._replace(peers=peers, shapes=shapes)
     return cases
 
 
@@ -130,5 +126,4 @@ def case_named(name: str) -> Case:
     """The path of another package's class stands for its fused form, beside itself."""
     if "." not in name:
         return all_cases()[name]
-    moved = bytes_moved(on_a_matrix("fused", torch.float32, optimizer=name)[1])
-    return Case(partial(create, "fused", optimizer=name), moved, (name,))
+    return _measured("fused", torch.float32, optimizer=name)._replace(peers=(name,))

@@ -48,25 +48,20 @@ class Bench:
         self._device, self._model, self._seconds = device, model, seconds
         self._with_peers, self._with_compiled = peers, compiled
         weights = sum(map(math.prod, SHAPES[model]))
-        self._stream = Stream(
-            device, min(2 * weights, _STREAMED_ELEMENTS * (1 if device.type == "cpu" else 8))
-        )
-        self._workload = functools.cache(lambda shapes, dtype: workload(shapes, dtype, device))
-        self._baseline = functools.cache(
-            lambda shapes: (SPARSE_BASELINE if shapes == "sparse" else BASELINE).build(
-                self._workload(shapes, torch.float32).params
-            )
-        )
+        most_streamed = _STREAMED_ELEMENTS * (1 if device.type == "cpu" else 8)
+        self._stream = Stream(device, min(2 * weights, most_streamed))
+        self._workload, self._baseline = functools.cache(workload), functools.cache(self._new_baseline)
+
+    def _new_baseline(self, shapes: str) -> torch.optim.Optimizer | None:
+        peer = SPARSE_BASELINE if shapes == "sparse" else BASELINE
+        return peer.build(self._workload(shapes, torch.float32, self._device).params)
 
     def row(self, name: str) -> Row:
         case = case_named(name)
         shapes = case.shapes or self._model
         # Hooks in the backward pass would step the baseline's parameters too.
-        params, before_step = (
-            workload(shapes, case.dtype, self._device)
-            if case.in_backward
-            else self._workload(shapes, case.dtype)
-        )
+        load = workload if case.in_backward else self._workload
+        params, before_step = load(shapes, case.dtype, self._device)
         start = [param.detach().clone() for param in params]
         ours = case.build(params)
         getattr(ours, "train", lambda: None)()

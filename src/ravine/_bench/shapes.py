@@ -52,10 +52,8 @@ SHAPES: dict[str, Shapes] = {
     "hidden": [shape for shape in _gpt(768, 2)[2:] if len(shape) == 2],
     "llama": _llama(1024, 2816, 6),  # 100M weights
     **dict.fromkeys(("conv", "conv, channels_last"), _convolutions((64, 128, 256, 512), 4)),  # 24M
-    "ragged": [
-        (10007, 771),
-        *[(2311, 771), (771, 2311), (771, 771), (1001, 333), (2311,), (771,)] * 4,
-    ],  # 26M
+    # 26M weights
+    "ragged": [(10007, 771), *[(2311, 771), (771, 2311), (771, 771), (1001, 333), (2311,), (771,)] * 4],
     "lora": [(16, 768), (768, 16)] * 250,
     "lora, 10x tensors": [(16, 768), (768, 16)] * 2500,
     "lora, 10x weights": [(160, 768), (768, 160)] * 250,
@@ -110,9 +108,8 @@ def workload(shapes: str, dtype: torch.dtype, device: torch.device) -> Workload:
         params[-1].grad = (1e-3 * grad).to(dtype)
     if shapes == "sparse":  # 512 rows, as an embedding's backward pass leaves them
         rows = torch.randint(len(params[0]), (1, 512), generator=generator, device=device)
-        params[0].grad = torch.sparse_coo_tensor(
-            rows, grad[:512].to(dtype), grad.shape, check_invariants=False
-        )
+        values = grad[:512].to(dtype)
+        params[0].grad = torch.sparse_coo_tensor(rows, values, grad.shape, check_invariants=False)
     if shapes == "host, experts":
         return Workload(params, partial(_route, params, [param.grad for param in params], random.Random(0)))
     return Workload(params)

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,9 @@ class ShardedRow:
     all_reduces: int
 
 
+_Results = SimpleQueue[list[ShardedRow]]
+
+
 def _reduced_buffers(step: Callable[[], object]) -> list[torch.Tensor]:
     step()  # The first also has the ranks agree on the plan.
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
@@ -42,13 +46,11 @@ def _reduced_buffers(step: Callable[[], object]) -> list[torch.Tensor]:
 def _row(name: str, model: str, seconds: float, mesh: Any) -> ShardedRow:
     from torch.distributed.tensor import Shard, distribute_tensor
 
+    shard = partial(distribute_tensor, device_mesh=mesh, placements=[Shard(0)], src_data_rank=None)
     case, sharded, plain = CASES[name], [], []
     for whole in workload(case.shapes or model, case.dtype, _CPU).params:
         assert whole.grad is not None
-        weight, grad = (
-            distribute_tensor(each.detach(), mesh, [Shard(0)], src_data_rank=None)
-            for each in (whole, whole.grad)
-        )
+        weight, grad = shard(whole.detach()), shard(whole.grad)
         sharded.append(torch.nn.Parameter(weight))
         plain.append(torch.nn.Parameter(weight.to_local()))
         sharded[-1].grad, plain[-1].grad = grad, grad.to_local()
@@ -62,13 +64,7 @@ def _row(name: str, model: str, seconds: float, mesh: Any) -> ShardedRow:
 
 
 def _rank(
-    rank: int,
-    ranks: int,
-    store: str,
-    names: Sequence[str],
-    model: str,
-    seconds: float,
-    results: "SimpleQueue[list[ShardedRow]]",
+    rank: int, ranks: int, store: str, names: Sequence[str], model: str, seconds: float, results: _Results
 ) -> None:
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     dist.init_process_group("gloo", store, rank=rank, world_size=ranks)
@@ -82,7 +78,7 @@ def _rank(
 def sharded_rows(names: Sequence[str], model: str, ranks: int, seconds: float) -> list[ShardedRow]:
     if unfit := [name for name in names if name not in SHARDED_CASES]:
         raise ValueError(f"{unfit[0]!r} has no sharded row. Choose from: {', '.join(SHARDED_CASES)}.")
-    results: SimpleQueue[list[ShardedRow]] = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    results: _Results = torch.multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
         start_processes(_rank, (ranks, Path(folder, "store").as_uri(), names, model, seconds, results), ranks)
     return results.get()

@@ -76,9 +76,8 @@ def _sample(work: Work, before: Work, device: torch.device) -> tuple[float, floa
     before()
     with torch.cuda.device(device):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        _torch.keep_gpu_busy(
-            int(_CYCLES_A_SECOND * (host + 2e-4))
-        )  # The host queues the whole step meanwhile.
+        # The host queues the whole step meanwhile.
+        _torch.keep_gpu_busy(int(_CYCLES_A_SECOND * (host + 2e-4)))
         start.record()
         work()
         end.record()
@@ -102,16 +101,16 @@ def interleaved(stream: Stream, steps: Mapping[str, Work], before: Work, seconds
     first = {name: _wall_times(function, before, device)[0] for name, function in work.items()}
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in work}
     spent, pair = dict.fromkeys(work, 0.0), list(steps)[:2]
-    while due := [name for name, own in samples.items() if len(own) < FEWEST_ROUNDS or spent[name] < seconds]:
+    while due := [name for name in work if len(samples[name]) < FEWEST_ROUNDS or spent[name] < seconds]:
         # The fast ones keep each other company to the end: their ratios are the ones that count.
         slowest = max(max(samples[name][-1]) if samples[name] else float("inf") for name in due)
-        for name, own in samples.items():
-            if name in due or name in pair or max(own[-1]) < 3 * slowest:
+        for name, times in samples.items():
+            if name in due or name in pair or max(times[-1]) < 3 * slowest:
                 start = time.perf_counter()
-                own.append(_sample(work[name], before, device))
+                times.append(_sample(work[name], before, device))
                 sharing = pair if name in pair else [name]
                 spent |= dict.fromkeys(sharing, spent[name] + (time.perf_counter() - start) / len(sharing))
-    medians = {name: map(statistics.median, zip(*own, strict=True)) for name, own in samples.items()}
+    medians = {name: map(statistics.median, zip(*times, strict=True)) for name, times in samples.items()}
     return {name: Timing(kernel, host, first[name]) for name, (kernel, host) in medians.items()}
 
 

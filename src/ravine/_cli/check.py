@@ -13,14 +13,10 @@ from ravine._config.dialects import TOOLS
 from ravine._config.reading import read_config
 
 _SHOWN = ("lr", "betas", "momentum", "weight_decay", "state_format")
-
-ConfigArgument = Annotated[
-    Path, typer.Argument(metavar="CONFIG", help="A YAML, TOML or JSON training config.")
-]
-DialectOption = Annotated[
-    str | None,
-    typer.Option(help=f"The tool that the config is for: {', '.join(TOOLS)}. By default the keys tell."),
-]
+_CONFIG_HELP = "A YAML, TOML or JSON training config."
+_DIALECT_HELP = f"The tool that the config is for: {', '.join(TOOLS)}. By default the keys tell."
+ConfigArgument = Annotated[Path, typer.Argument(metavar="CONFIG", help=_CONFIG_HELP)]
+DialectOption = Annotated[str | None, typer.Option(help=_DIALECT_HELP)]
 
 
 def check(
@@ -39,8 +35,7 @@ def check(
         console.print(Text.assemble(label, " ", problem.message))
     shown = ", ".join(f"{key}={value}" for key, value in found.values.items() if key in _SHOWN)
     verdict = f"{len(problems)} problem{'s' * (len(problems) > 1)}" if problems else "no problems"
-    console.print(
-        Text(f"Read as {found.dialect}: {found.rule.__name__}({shown}). Checked {CHECKED}: {verdict}.")
-    )
+    reading = f"Read as {found.dialect}: {found.rule.__name__}({shown})."
+    console.print(Text(f"{reading} Checked {CHECKED}: {verdict}."))
     if any(strict or problem.severity == "error" for problem in problems):
         raise typer.Exit(1)

@@ -14,6 +14,7 @@ from rich.console import Console
 
 from ravine._cli.errors import user_errors
 from ravine._demo import comparison
+from ravine._demo.comparison import DEMO_STEPS
 from ravine._demo.entries import DEFAULT_NAMES
 from ravine._demo.table import as_renderable
 from ravine._demo.task import Task
@@ -24,22 +25,17 @@ _NAMES_HELP = (
     "Other packages' go by their path: torch.optim.RMSprop:lr=1e-3. "
     f"The baseline is named torch. Default: {' '.join(DEFAULT_NAMES)}."
 )
-_STEPS_HELP = (
-    f"The steps in each run. Default: {comparison.DEMO_STEPS} or your task's; a third of that in a sweep."
-)
+_STEPS_HELP = f"The steps in each run. Default: {DEMO_STEPS} or your task's; a third of that in a sweep."
+_TEXT_HELP = "Train on this file, not on Python's documentation."
+_TASK_HELP = "Train the ravine.Task that this function returns."
+_TO_LOSS_HELP = "Find the steps, seconds and memory to reach tuned AdamW's loss."
 
 
 def compare(
     names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help=_NAMES_HELP)] = None,
     steps: Annotated[int | None, typer.Option(min=1, help=_STEPS_HELP)] = None,
-    text: Annotated[
-        Path | None,
-        typer.Option(exists=True, dir_okay=False, help="Train on this file, not on Python's documentation."),
-    ] = None,
-    task: Annotated[
-        str | None,
-        typer.Option(metavar="MODULE:FUNCTION", help="Train the ravine.Task that this function returns."),
-    ] = None,
+    text: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help=_TEXT_HELP)] = None,
+    task: Annotated[str | None, typer.Option(metavar="MODULE:FUNCTION", help=_TASK_HELP)] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Find each optimizer's best lr.")] = False,
     bf16: Annotated[bool, typer.Option("--bf16", help="Keep the weights in bfloat16.")] = False,
     max_grad_norm: Annotated[float, typer.Option(min=0, help="Clip gradients to this; 0 is off.")] = 1.0,
@@ -47,10 +43,7 @@ def compare(
     output: Annotated[
         Path, typer.Option("--output", "-o", dir_okay=False, help="Where to save the plot.")
     ] = Path("ravine-compare.png"),
-    to_loss: Annotated[
-        bool,
-        typer.Option("--to-loss", help="Find the steps, seconds and memory to reach tuned AdamW's loss."),
-    ] = False,
+    to_loss: Annotated[bool, typer.Option("--to-loss", help=_TO_LOSS_HELP)] = False,
 ) -> None:
     """Train a small GPT, or your own model, once with each optimizer."""
     with user_errors(), _tracebacks_of_the_task():
@@ -63,7 +56,7 @@ def compare(
         content = text.read_bytes() if text else None
         result = comparison.compare(
             names or None,
-            _load_task(task) if task else text_task(content, steps=comparison.DEMO_STEPS),
+            _load_task(task) if task else text_task(content, steps=DEMO_STEPS),
             steps=steps,
             sweep=sweep,
             to_loss=to_loss,

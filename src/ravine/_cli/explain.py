@@ -11,13 +11,16 @@ from rich.console import Console
 from rich.table import Table
 
 from ravine._cli.errors import user_errors
-from ravine._cli.memory import DTYPES
+from ravine._cli.memory import DTYPES, DtypeOption
 from ravine._compiler.expr import Space, Stored
 from ravine._config.arguments import parse_arguments
 from ravine._config.footprint import accessed, bytes_moved, bytes_per_element, on_a_matrix
 from ravine._optimizer.language.sums import describe
 from ravine._optimizer.options import one_of
 from ravine._runtime.layout import Layout
+
+_OPTIONS_HELP = "Its options, such as amsgrad=true, or for `fused`, optimizer=its.Path."
+_GPU_HELP = "Count machine instructions for this NVIDIA GPU, such as sm_90."
 
 
 def _table(*headings: str) -> Table:
@@ -34,15 +37,11 @@ def _states(layout: Layout) -> Table:
     for name, (role, stored_as, _) in layout.states.items():
         first, *scales = arrays = stored_as.arrays(name)
         form = f"{first.dtype} codes, a scale for each {scales[0].span}" if scales else first.dtype
-        table.add_row(
-            name.rstrip("'"),
-            role.name.lower() if role else "statistic",
-            " x ".join(map(str, layout.of(name).shape))
-            if name in layout.matrix_states
-            else describe(first.space),
-            form,
-            f"{bytes_per_element(arrays) * math.prod(layout.of(name).shape) / math.prod(layout.shape):.3g}",
-        )
+        shape = layout.of(name).shape
+        extent = " x ".join(map(str, shape)) if name in layout.matrix_states else describe(first.space)
+        size = bytes_per_element(arrays) * math.prod(shape) / math.prod(layout.shape)
+        role_name = role.name.lower() if role else "statistic"
+        table.add_row(name.rstrip("'"), role_name, extent, form, f"{size:.3g}")
     return table
 
 
@@ -72,30 +71,20 @@ def _costs(layout: Layout, gpu: str) -> Table:
 
 def explain(
     name: Annotated[str, typer.Argument(help="An optimizer's name, such as lamb8bit.")],
-    options: Annotated[
-        list[str] | None,
-        typer.Argument(help="Its options, such as amsgrad=true, or for `fused`, optimizer=its.Path."),
-    ] = None,
-    dtype: Annotated[
-        str, typer.Option(help="The dtype of weights and gradients: bf16, fp16 or fp32.")
-    ] = "fp32",
+    options: Annotated[list[str] | None, typer.Argument(help=_OPTIONS_HELP)] = None,
+    dtype: DtypeOption = "fp32",
     dialect: Annotated[str | None, typer.Option(help="The tool whose meaning of the name to use.")] = None,
-    gpu: Annotated[
-        str | None, typer.Option(help="Count machine instructions for this NVIDIA GPU, such as sm_90.")
-    ] = None,
+    gpu: Annotated[str | None, typer.Option(help=_GPU_HELP)] = None,
 ) -> None:
     """Show a rule's state, its kernels and the bytes that they move, for a large matrix."""
     with user_errors():
         given = parse_arguments(options, "options")
-        optimizer, layout = on_a_matrix(
-            name, DTYPES[one_of(*DTYPES)("dtype", dtype)], dialect=dialect, **given
-        )
+        weight_dtype = DTYPES[one_of(*DTYPES)("dtype", dtype)]
+        optimizer, layout = on_a_matrix(name, weight_dtype, dialect=dialect, **given)
         costs = () if gpu is None else (_costs(layout, gpu), "")
     console = Console(markup=False, highlight=False)
-    console.print(
-        f"{type(optimizer).__name__}, for a {dtype} matrix of {layout.shape[0]} x {layout.shape[1]}",
-        style="bold",
-    )
+    rows, columns = layout.shape
+    console.print(f"{type(optimizer).__name__}, for a {dtype} matrix of {rows} x {columns}", style="bold")
     console.print("", _states(layout), "", _stages(layout), "", *costs)
     console.print(
         f"A step moves {bytes_moved(layout):.3g} bytes per parameter, and the state takes "

@@ -33,9 +33,8 @@ def _row(family: list[str], dialect: str | None) -> tuple[Text, ...]:
     in_bf16 = [footprint(name, torch.bfloat16, dialect) for name in family]
     defaults = {**recipe.options, **in_fp32[0].defaults}
     shown = [key for key in dict.fromkeys((*_MAIN_OPTIONS, *recipe.options)) if key in defaults]
-    builds = Text.assemble(
-        (recipe.rule.__name__, "bold"), *(f" {key}={_spelt(defaults[key])}" for key in shown)
-    )
+    settings = "".join(f" {key}={_spelt(defaults[key])}" for key in shown)
+    builds = Text.assemble((recipe.rule.__name__, "bold"), settings)
     for each in in_bf16:
         if each.wider:
             states = ", ".join(f"{state} in {bits} bits" for state, bits in each.wider.items())

@@ -29,6 +29,12 @@ _MOST_WEIGHTS = 1e18
 _PARTS = ("weights", "gradients", "state", "total", "in_backward")
 # fp32 weights, gradients and two moments.
 _TORCH_ADAMW_BYTES = 16
+_WEIGHTS_HELP = "The number of parameters, such as 135M or 7e9, or a model's config.json."
+_NAMES_HELP = "Optimizers to show. By default, every rule."
+_ROUNDING_HELP = "stochastic, nearest, or compensated, which adds a byte of state."
+_RANK_HELP = "Train only a LoRA of this rank."
+_TARGETS_HELP = "The layers that get adapters, such as q_proj,v_proj. By default, all linear layers."
+DtypeOption = Annotated[str, typer.Option(help="The dtype of weights and gradients: bf16, fp16 or fp32.")]
 
 
 def _parse_count(text: str) -> int:
@@ -78,9 +84,8 @@ def _print_table(rows: list[list[dict[str, Any]]], model: int | nn.Module, dtype
         table.add_column(heading, justify="right", no_wrap=True)
     for family in rows:
         for row in family:
-            table.add_row(
-                Text(row["name"]), row["state_format"], *(f"{row[part] / size:,.2f}" for part in _PARTS)
-            )
+            figures = (f"{row[part] / size:,.2f}" for part in _PARTS)
+            table.add_row(Text(row["name"]), row["state_format"], *figures)
         table.add_section()
     console = Console(highlight=False)
     share = f", {trained:,} of them in fp32 adapters" if trained < count else ""
@@ -88,40 +93,21 @@ def _print_table(rows: list[list[dict[str, Any]]], model: int | nn.Module, dtype
     console.print(table)
     if trained == count:
         console.print(f"\nMixed-precision AdamW takes {_TORCH_ADAMW_BYTES * count / size:,.2f} {unit}.")
-    estimate = (
-        ""
-        if params
-        else " Calculated for large matrices: vectors, small tensors and Muon's AdamW layers keep more."
-    )
+    estimate = " Calculated for large matrices: vectors, small tensors and Muon's AdamW layers keep more."
     console.print(
         "In backward: the total with step_in_backward(), which frees each gradient at once. SGD is counted "
-        f"with momentum.{estimate}"
+        f"with momentum.{'' if params else estimate}"
     )
 
 
 def memory(
-    weights: Annotated[
-        str, typer.Argument(help="The number of parameters, such as 135M or 7e9, or a model's config.json.")
-    ],
-    names: Annotated[
-        list[str] | None, typer.Argument(help="Optimizers to show. By default, every rule.")
-    ] = None,
-    dtype: Annotated[
-        str, typer.Option(help="The dtype of weights and gradients: bf16, fp16 or fp32.")
-    ] = "bf16",
-    weight_rounding: Annotated[
-        str, typer.Option(help="stochastic, nearest, or compensated, which adds a byte of state.")
-    ] = "stochastic",
+    weights: Annotated[str, typer.Argument(help=_WEIGHTS_HELP)],
+    names: Annotated[list[str] | None, typer.Argument(help=_NAMES_HELP)] = None,
+    dtype: DtypeOption = "bf16",
+    weight_rounding: Annotated[str, typer.Option(help=_ROUNDING_HELP)] = "stochastic",
     as_json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON, in bytes.")] = False,
-    lora_rank: Annotated[
-        int | None, typer.Option(min=1, max=2**16, help="Train only a LoRA of this rank.")
-    ] = None,
-    lora_targets: Annotated[
-        str,
-        typer.Option(
-            help="The layers that get adapters, such as q_proj,v_proj. By default, all linear layers."
-        ),
-    ] = "",
+    lora_rank: Annotated[int | None, typer.Option(min=1, max=2**16, help=_RANK_HELP)] = None,
+    lora_targets: Annotated[str, typer.Option(help=_TARGETS_HELP)] = "",
 ) -> None:
     """Show what each rule and state format needs for weights, gradients and state."""
     with user_errors():
@@ -132,9 +118,8 @@ def memory(
             model = with_lora(model, lora_rank, lora_targets.replace(",", " ").split())
         elif lora_rank or lora_targets:
             raise ValueError("A LoRA's size needs both --lora-rank and a model's config.json.")
-        rows = [
-            list(_rows(name, model, DTYPES[dtype], weight_rounding)) for name in names or _one_name_a_rule()
-        ]
+        names = names or _one_name_a_rule()
+        rows = [list(_rows(name, model, DTYPES[dtype], weight_rounding)) for name in names]
     if as_json:
         typer.echo(json.dumps([row for family in rows for row in family], indent=2))
     else:

@@ -14,11 +14,8 @@ _MOST_REPEATS = 4096
 
 def _check_repeats(node: Any) -> None:
     for key, value in node.items() if isinstance(node, dict) else ():
-        if (
-            isinstance(value, int)
-            and value > _MOST_REPEATS
-            and key.endswith(("layer", "layers", "experts", "depth"))
-        ):
+        counts_parts = isinstance(value, int) and str(key).endswith(("layer", "layers", "experts", "depth"))
+        if counts_parts and value > _MOST_REPEATS:
             raise ValueError(f"{key} is {value:,}, and the limit is {_MOST_REPEATS:,}.")
         _check_repeats(value)
 
@@ -43,10 +40,9 @@ def model_from_config(path: Path, dtype: torch.dtype) -> nn.Module:
         config = transformers.AutoConfig.for_model(model_type, **settings)
         kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
         is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+        build = kind if kind and is_model else transformers.AutoModel.from_config
         with torch.device("meta"):
-            model: nn.Module = (
-                kind(config) if kind and is_model else transformers.AutoModel.from_config(config)
-            )
+            model: nn.Module = build(config)
     except Exception as error:
         raise ValueError(f"transformers cannot build a model from {path}: {error}") from None
     return model.to(dtype)
@@ -63,15 +59,13 @@ def with_lora(model: nn.Module, rank: int, targets: list[str]) -> nn.Module:
     }
     endings = {name.rpartition(".")[2] for name in linears}
     if unknown := [target for target in targets if target not in endings]:
-        raise ValueError(
-            f"The model has no linear layer named {unknown[0]!r}. It has {', '.join(sorted(endings))}."
-        )
+        known = ", ".join(sorted(endings))
+        raise ValueError(f"The model has no linear layer named {unknown[0]!r}. It has {known}.")
     model.requires_grad_(False)
     for name, layer in linears.items():
         if name.rpartition(".")[2] in targets if targets else layer is not output:
-            outputs, inputs = layer.get_parameter("weight").shape[
-                :: 1 if isinstance(layer, nn.Linear) else -1
-            ]
+            shape = layer.get_parameter("weight").shape
+            outputs, inputs = shape if isinstance(layer, nn.Linear) else shape[::-1]
             layer.lora_A = nn.Parameter(torch.empty(rank, inputs, device="meta"))
             layer.lora_B = nn.Parameter(torch.empty(outputs, rank, device="meta"))
     return model

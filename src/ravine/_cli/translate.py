@@ -10,19 +10,15 @@ from ravine._cli.check import ConfigArgument, DialectOption
 from ravine._cli.errors import user_errors
 from ravine._config.reading import read_config
 
+_TO_HELP = "The new optimizer, such as lion, lion8bit, lamb, adafactor, prodigy, muon or soap."
+_WEIGHT_RMS_HELP = "RMS of a typical weight matrix, for LAMB. Default: 0.02."
+
 
 def translate(
     config: ConfigArgument,
-    to: Annotated[
-        str,
-        typer.Option(
-            help="The new optimizer, such as lion, lion8bit, lamb, adafactor, prodigy, muon or soap."
-        ),
-    ],
+    to: Annotated[str, typer.Option(help=_TO_HELP)],
     batch_ratio: Annotated[float, typer.Option(help="The new batch size divided by the old.")] = 1.0,
-    weight_rms: Annotated[
-        float | None, typer.Option(help="RMS of a typical weight matrix, for LAMB. Default: 0.02.")
-    ] = None,
+    weight_rms: Annotated[float | None, typer.Option(help=_WEIGHT_RMS_HELP)] = None,
     dialect: DialectOption = None,
 ) -> None:
     """Convert a config's settings for another optimizer, and give the reason for each value."""
