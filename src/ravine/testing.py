@@ -51,16 +51,17 @@ class _Cases:
     def _weights(self, dtype: torch.dtype = torch.float32) -> list[Tensor]:
         return [nn.Parameter(_noise(shape, 0).to(dtype)) for shape in self._shapes]
 
+    def _new(self, **options: Any) -> Any:
+        return self._ours(self._weights(), **options)
+
     def _follows(self, runs: Iterable[Tensor], tolerance: float | None = None) -> None:
         actual, expected = runs
         moved = (expected - torch.cat([each.detach().flatten() for each in self._weights()])).norm()
         # A last bit can turn the sign of one element's step.
         error = (actual - expected).abs().sort().values[: math.ceil(0.999 * len(actual))].norm()
         _require(moved > 0, "no weight moved")
-        _require(
-            error <= (tolerance or self._tolerance) * moved,
-            f"off by {error / moved:.2g} of the distance moved",
-        )
+        allowed = (tolerance or self._tolerance) * moved
+        _require(error <= allowed, f"off by {error / moved:.2g} of the distance moved")
 
     def _resumed(self, build: _Build, source: Optimizer, **options: Any) -> Any:
         torch.save(source.state_dict(), file := io.BytesIO())
@@ -73,55 +74,45 @@ class _Cases:
             self._follows(_train(build(self._weights()), range(12)) for build in (self._ours, self._theirs))
 
     def continues_the_references_checkpoint(self) -> None:
-        if self._theirs and self._ours(self._weights())._rule.reference:
+        if self._theirs and self._new()._rule.reference:
             _train(theirs := self._theirs(self._weights()), _BEFORE)
             self._follows([_train(self._resumed(self._ours, theirs), _AFTER), _train(theirs, _AFTER)])
 
     def back_ends_agree(self) -> None:
-        self._follows(
-            _train(self._ours(self._weights(), backend=each), _BEFORE) for each in ("auto", "eager")
-        )
+        self._follows(_train(self._new(backend=name), _BEFORE) for name in ("auto", "eager"))
 
     def resumes_exactly_in_every_format(self) -> None:
         for name in ("fp32", "bf16", "8bit", "4bit"):
             _train(first := self._ours(self._weights(torch.bfloat16), state_format=name), _BEFORE)
             second = self._resumed(self._ours, first, state_format=name)
-            _require(
-                _train(second, _AFTER).equal(_train(first, _AFTER)), f"the weights differ with {name} state"
-            )
+            is_exact = _train(second, _AFTER).equal(_train(first, _AFTER))
+            _require(is_exact, f"the weights differ with {name} state")
 
     def quantized_state_follows_fp32(self) -> None:
-        runs = (self._ours(self._weights(), state_format=name) for name in ("8bit", "fp32"))
-        self._follows((_train(each, range(12)) for each in runs), tolerance=0.25)
+        runs = (_train(self._new(state_format=name), range(12)) for name in ("8bit", "fp32"))
+        self._follows(runs, tolerance=0.25)
 
     def stays_finite(self) -> None:
         for scale in (0, 1e-25, 1e4):
-            weights = [
-                *self._weights(),
-                *(nn.Parameter(torch.zeros(shape)) for shape in ((4, 8), (0, 8), ())),
-            ]
-            _require(
-                _train(self._ours(weights), _BEFORE, scale).isfinite().all(),
-                f"not with gradients of size {scale:g}",
-            )
+            zeros = [nn.Parameter(torch.zeros(shape)) for shape in ((4, 8), (0, 8), ())]
+            weights = _train(self._ours([*self._weights(), *zeros]), _BEFORE, scale)
+            _require(weights.isfinite().all(), f"not with gradients of size {scale:g}")
 
     def shows_a_nan_gradient(self) -> None:
-        _require(
-            not _train(self._ours(self._weights()), _BEFORE, math.nan).isfinite().all(), "the weights hide it"
-        )
+        _require(not _train(self._new(), _BEFORE, math.nan).isfinite().all(), "the weights hide it")
 
     def lr_0_freezes_the_weights(self) -> None:
-        before = _train(optimizer := self._ours(self._weights()), _BEFORE)
+        before = _train(optimizer := self._new(), _BEFORE)
         optimizer.param_groups[0]["lr"] = 0.0
         _require(_train(optimizer, _AFTER).equal(before), "they moved")
 
     def skips_a_parameter_without_a_gradient(self) -> None:
-        optimizer, idle = self._ours(self._weights()), nn.Parameter(torch.ones(3))
+        optimizer, idle = self._new(), nn.Parameter(torch.ones(3))
         optimizer.add_param_group({"params": [idle]})
         optimizer.register_step_pre_hook(lambda *_: setattr(idle, "grad", None))
         actual = _train(optimizer, _BEFORE)
         _require((idle == 1).all(), "it moved")
-        self._follows([actual[:-3], _train(self._ours(self._weights()), _BEFORE)])
+        self._follows([actual[:-3], _train(self._new(), _BEFORE)])
 
 
 def check(

@@ -104,21 +104,18 @@ def compare(
     )
     entries, trainable_weights = _try_building(task, entries, sweep or to_loss)
     with trainer.bar:
-        results = (
-            trainer.race(entries) if to_loss else list(map(trainer.sweep if sweep else trainer.run, entries))
-        )
+        result_of = trainer.sweep if sweep else trainer.run
+        results = trainer.race(entries) if to_loss else list(map(result_of, entries))
     return Comparison(results, task.steps, trainable_weights)
 
 
 def _try_building(task: Task, entries: list[Entry], sweep: bool) -> tuple[list[Entry], int]:
-    """Refuses a wrong option before the first run. Gives each entry's lr, and counts the
-    trainable weights."""
+    """Refuses a wrong option before the first run. Gives each entry's lr, and counts trainable weights."""
     with torch.random.fork_rng():
         model = new_model(task)
-        if new_model(task) is model:
-            raise ValueError(
-                "The task's build_model returned the same model twice: each run needs a new one."
-            )
+        is_reused = new_model(task) is model
+    if is_reused:
+        raise ValueError("The task's build_model returned the same model twice: each run needs a new one.")
     checked = []
     for entry in entries:
         optimizer = entry.build(model)
@@ -130,9 +127,8 @@ def _try_building(task: Task, entries: list[Entry], sweep: bool) -> tuple[list[E
     return checked, sum(param.numel() for param in model.parameters() if param.requires_grad)
 
 
-def _stated_lr(entry: Entry) -> float | None:
-    lr: float | None = optional(NON_NEGATIVE)("lr", entry.options.get("lr"))
-    return lr
+def _stated_lr(entry: Entry) -> float:
+    return optional(NON_NEGATIVE)("lr", entry.options.get("lr")) or 0.0
 
 
 @dataclass(frozen=True)
@@ -176,19 +172,14 @@ class _Trainer:
     def race(self, entries: list[Entry]) -> list[Result]:
         baseline = next(entry for entry in entries if entry.name == BASELINE)
         first = self._reach(baseline, None)
-        if first.validation_loss == math.inf:
-            raise ValueError(
-                "AdamW diverged at every lr, so there is no loss to reach. Give torch:lr= a lower one."
-            )
-        return [
-            first,
-            *(self._reach(entry, first.validation_loss) for entry in entries if entry is not baseline),
-        ]
+        if (target := first.validation_loss) == math.inf:
+            advice = "Give torch:lr= a lower one."
+            raise ValueError(f"AdamW diverged at every lr, so there is no loss to reach. {advice}")
+        return [first, *(self._reach(entry, target) for entry in entries if entry is not baseline)]
 
     def _reach(self, entry: Entry, target: float | None) -> Result:
-        swept = self._for(math.ceil(self.task.steps * (1 if target is None else race.FIRST_SHARE))).sweep(
-            entry
-        )
+        share = 1 if target is None else race.FIRST_SHARE
+        swept = self._for(math.ceil(self.task.steps * share)).sweep(entry)
         tuned = entry.with_lr(swept.options["lr"])
 
         def runs_of(steps: int) -> list[Run]:
@@ -200,9 +191,8 @@ class _Trainer:
 
         peak = race.peak_bytes(lambda after_step: self._for(race.MEMORY_STEPS)._train(tuned, after_step))
         reached = race.shortest(runs_of, self.task.steps, target, peak)
-        return replace(
-            swept, validation_loss=reached.by_length[reached.steps or self.task.steps][1], reached=reached
-        )
+        _, loss = reached.by_length[reached.steps or self.task.steps]
+        return replace(swept, validation_loss=loss, reached=reached)
 
     def sweep(self, entry: Entry) -> Result:
         results: dict[float, Result] = {}
@@ -212,7 +202,7 @@ class _Trainer:
             self.bar.remove_task(self.bar.task_ids[-1])
             return results[lr].validation_loss
 
-        trials = sweep_lr(loss_at, _stated_lr(entry) or 0.0)
+        trials = sweep_lr(loss_at, _stated_lr(entry))
         best = results[best_lr(trials)]
         label = f"{entry.label} at lr {best.options['lr']:g}"
         self.bar.add_task(label, total=1, completed=1, loss=best.validation_loss)

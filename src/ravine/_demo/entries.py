@@ -60,16 +60,14 @@ class Entry:
     def build(self, model: nn.Module) -> Optimizer:
         if self.builder is None:
             return create(self.name, model, **self.options)
+        params = [param for param in model.parameters() if param.requires_grad]
         try:
-            optimizer = self.builder(
-                [each for each in model.parameters() if each.requires_grad], **self.options
-            )
+            optimizer = self.builder(params, **self.options)
         except (TypeError, ValueError) as error:
             raise ValueError(f"Cannot build {self.label}: {error}") from error
         if not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                f"{self.label} must give a torch.optim.Optimizer, not {type(optimizer).__name__}."
-            )
+            found = type(optimizer).__name__
+            raise TypeError(f"{self.label} must give a torch.optim.Optimizer, not {found}.")
         return optimizer
 
     def with_lr(self, lr: float) -> "Entry":
@@ -107,11 +105,8 @@ def _read_entry(spec: EntrySpec) -> Entry:
     # Without decay, the rules' different defaults and conventions for it do not enter the comparison.
     defaults: dict[str, Any] = {"weight_decay": 0.0}
     if isinstance(named, str) and fold(name) in ("torch", fold(BASELINE)):
-        name, builder, defaults = (
-            BASELINE,
-            partial(torch.optim.AdamW, fused=True),
-            {**_SETTINGS["adam"], **defaults},
-        )
+        name, builder = BASELINE, partial(torch.optim.AdamW, fused=True)
+        defaults = {**_SETTINGS["adam"], **defaults}
         parsed = {key: _parse_baseline_option(key, value) for key, value in changes.items()}
     elif callable(named) or ("." in name and not is_ravines(name)):
         builder = named if callable(named) else imported(name)

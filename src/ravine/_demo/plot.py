@@ -16,15 +16,14 @@ _COLOURS = 10
 def draw(comparison: Results) -> Figure:
     figure = Figure(figsize=(9, 5), layout="constrained")
     axes = figure.subplots()
-    swept = any(result.trials for result in comparison.results)
+    first = comparison.results[0]
     for index, result in enumerate(comparison.results):
         _draw_result(axes, result, index)
-    if comparison.results[0].reached:
-        axes.axhline(comparison.results[0].validation_loss, color="0.6", linestyle="--", linewidth=1)
-        axes.set(
-            xlabel="Seconds of training (each point is a full run, as the mean of 3 seeds)", xlim=(0, None)
-        )
-    elif swept:
+    if first.reached:
+        axes.axhline(first.validation_loss, color="0.6", linestyle="--", linewidth=1)
+        axes.set_xlabel("Seconds of training (each point is a full run, as the mean of 3 seeds)")
+        axes.set_xlim(0, None)
+    elif any(result.trials for result in comparison.results):
         axes.set(xscale="log", xlabel="Learning rate (\N{BLACK STAR} best, \N{MULTIPLICATION SIGN} diverged)")
     else:
         axes.set(xlabel="Step", xlim=(0, None))
@@ -32,11 +31,8 @@ def draw(comparison: Results) -> Figure:
     axes.set_title(f"{comparison.trainable_weights:,} weights, {comparison.steps} steps a run", loc="left")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    for text in figure.legend(
-        loc="outside right upper",
-        frameon=False,
-        title=None if comparison.results[0].reached else "Final loss",
-    ).get_texts():
+    title = None if first.reached else "Final loss"
+    for text in figure.legend(loc="outside right upper", frameon=False, title=title).get_texts():
         text.set_parse_math(False)
     return figure
 
@@ -45,12 +41,11 @@ def _draw_result(axes: Axes, result: Result, index: int) -> None:
     diverged = result.validation_loss == math.inf
     # The huge losses of a diverged run would flatten every other curve.
     points = dict(result.trials.items() if result.trials else () if diverged else result.curve.items())
-    if result.reached:
-        points = dict(result.reached.by_length.values())
-    finite = {x: loss for x, loss in points.items() if math.isfinite(loss)}
     outcome = "diverged" if diverged else f"{result.validation_loss:#.4g}"
     if result.reached:
+        points = dict(result.reached.by_length.values())
         outcome = f"{result.reached.steps} steps" if result.reached.steps else "not reached"
+    finite = {x: loss for x, loss in points.items() if math.isfinite(loss)}
     # The baseline is a broad band, so that it shows behind a curve that matches it.
     baseline = result.label == BASELINE
     colour = "0.75" if baseline else f"C{(index - 1) % _COLOURS}"

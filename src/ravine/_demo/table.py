@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from rich import box
@@ -34,46 +34,32 @@ def as_renderable(comparison: Results) -> Group:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     table.add_column("Optimizer", overflow="fold")
     first = comparison.results[0].reached
-    sizes = (
-        ("Steps", "Seconds", "Share of\nthe time", "Peak\nMB")
-        if first
-        else ("State\nMB", "Bytes a\nweight", "Step\nms")
-    )
-    for heading in ("lr", "Validation\nloss", *sizes):
+    if first:
+        headings = ["Steps", "Seconds", "Share of\nthe time", "Peak\nMB"]
+        length = f"to AdamW's loss after {comparison.steps} steps; the mean of 3 seeds"
+    else:
+        headings, length = ["State\nMB", "Bytes a\nweight", "Step\nms"], f"{comparison.steps} steps a run"
+    for heading in ("lr", "Validation\nloss", *headings):
         table.add_column(heading, justify="right", no_wrap=True)
     for result in comparison.results:
-        table.add_row(
-            Text(result.label),
-            _spell(result.options.get("lr", "")),
-            _loss(result.validation_loss),
-            *(_race(result.reached, first) if result.reached and first else _sizes(result, comparison)),
-        )
-    length = (
-        f"to AdamW's loss after {comparison.steps} steps; the mean of 3 seeds"
-        if first
-        else f"{comparison.steps} steps a run"
-    )
+        lr, loss = _spell(result.options.get("lr", "")), _loss(result.validation_loss)
+        figures = _race(result.reached, first) if result.reached and first else _sizes(result, comparison)
+        table.add_row(Text(result.label), lr, loss, *figures)
     title = f"{comparison.trainable_weights:,} trainable weights, {length}\n"
-    notes = [note for result in comparison.results for note in _notes(result)]
+    notes = [f"{result.label}: {note}" for result in comparison.results for note in _notes(result)]
     return Group(Text(title, style="bold"), table, *([Text("\n" + "\n".join(notes))] if notes else []))
 
 
 def _sizes(result: Result, comparison: Results) -> list[str]:
-    size = result.state_bytes
-    return [
-        f"{each:.2f}" for each in (size / 1e6, size / comparison.trainable_weights, result.step_seconds * 1e3)
-    ]
+    size, weights = result.state_bytes, comparison.trainable_weights
+    return [f"{size / 1e6:.2f}", f"{size / weights:.2f}", f"{result.step_seconds * 1e3:.2f}"]
 
 
-def _race(own: Reached, baseline: Reached) -> list[str]:
-    if own.seconds is None or not baseline.seconds:
-        return ["not reached", "", "", f"{own.peak_bytes / 1e6:.1f}"]
-    return [
-        str(own.steps),
-        f"{own.seconds:.1f}",
-        f"{own.seconds / baseline.seconds:.2f}",
-        f"{own.peak_bytes / 1e6:.1f}",
-    ]
+def _race(reached: Reached, baseline: Reached) -> list[str]:
+    peak = f"{reached.peak_bytes / 1e6:.1f}"
+    if reached.seconds is None or not baseline.seconds:
+        return ["not reached", "", "", peak]
+    return [str(reached.steps), f"{reached.seconds:.1f}", f"{reached.seconds / baseline.seconds:.2f}", peak]
 
 
 def as_text(comparison: Results) -> str:
@@ -82,26 +68,18 @@ def as_text(comparison: Results) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def _notes(result: Result) -> list[str]:
-    notes = []
-    if settings := _other_settings(result.options):
-        notes.append(settings)
+def _notes(result: Result) -> Iterator[str]:
+    options = [item for item in result.options.items() if item[0] != "lr" and item != ("weight_decay", 0)]
+    if options:
+        yield ", ".join(f"{key}={_spell(value)}" for key, value in options)
     if result.trials:
-        notes.append("loss by lr  " + "  ".join(f"{lr:g}: {_loss(x)}" for lr, x in result.trials.items()))
+        yield "loss by lr  " + "  ".join(f"{lr:g}: {_loss(loss)}" for lr, loss in result.trials.items())
         if result.validation_loss == math.inf:
-            notes.append("every run diverged, so start from a lower lr")
+            yield "every run diverged, so start from a lower lr"
         elif best_lr(result.trials) in (min(result.trials), max(result.trials)):
-            notes.append("the best lr is at the end of those tried, so sweep again from there")
+            yield "the best lr is at the end of those tried, so sweep again from there"
     elif result.validation_loss == math.inf:
-        notes.append(f"diverged by step {max(result.curve)}, so try a lower lr, or a sweep")
-    return [f"{result.label}: {note}" for note in notes]
-
-
-def _other_settings(options: Mapping[str, Any]) -> str:
-    shown = {
-        key: value for key, value in options.items() if key != "lr" and (key, value) != ("weight_decay", 0)
-    }
-    return ", ".join(f"{key}={_spell(value)}" for key, value in shown.items())
+        yield f"diverged by step {max(result.curve)}, so try a lower lr, or a sweep"
 
 
 def _spell(value: Any) -> str:

@@ -1,5 +1,4 @@
-"""Finds the shortest run with which an optimizer reaches a loss. Each length gets a full schedule
-of its own."""
+"""Finds the shortest run with which an optimizer reaches a loss. Each length gets a full schedule."""
 
 import contextlib
 import math
@@ -22,9 +21,7 @@ SHARES, FIRST_SHARE = (0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.75, 0.9, 1.0), 0.5
 MEMORY_STEPS = 12
 
 
-def shortest(
-    runs_of: Callable[[int], list[Run]], steps: int, target: float | None, peak_bytes: int
-) -> Reached:
+def shortest(runs_of: Callable[[int], list[Run]], steps: int, target: float | None, peak: int) -> Reached:
     """Without a target it is the baseline, which takes all the steps."""
     by_length: dict[int, tuple[float, float]] = {}
     lengths = sorted({math.ceil(share * steps) for share in SHARES}) if target is not None else [steps]
@@ -33,10 +30,9 @@ def shortest(
         runs = runs_of(lengths[index])
         by_length[lengths[index]] = fmean(run.seconds for run in runs), fmean(run.final_loss for run in runs)
         index += -1 if target is None or by_length[lengths[index]][1] <= target else 1
-    best = min(
-        (length for length, (_, loss) in by_length.items() if target is None or loss <= target), default=None
-    )
-    return Reached(best, by_length[best][0] if best else None, peak_bytes, dict(sorted(by_length.items())))
+    long_enough = (length for length, (_, loss) in by_length.items() if target is None or loss <= target)
+    best = min(long_enough, default=None)
+    return Reached(best, by_length[best][0] if best else None, peak, dict(sorted(by_length.items())))
 
 
 class _Allocations(_torch.DispatchMode):
@@ -74,6 +70,5 @@ def peak_bytes(train: Callable[[Callable[[Run], bool]], Run]) -> int:
             return run.step == MEMORY_STEPS
 
         run = train(after_step)
-    return (
-        sum(param.nbytes for param in run.model.parameters()) + state_bytes(run.optimizer) + allocations.peak
-    )
+    weights = sum(param.nbytes for param in run.model.parameters())
+    return weights + state_bytes(run.optimizer) + allocations.peak
