@@ -3,21 +3,14 @@
 from typing import Any
 
 from ravine import rules
-from ravine._rules.shared import unless_frozen
+from ravine._rules.shared import CAUTION, unless_frozen
 from ravine.rules import Expr, Step, at_least, at_most, mean, option, rms, sqrt
 
 _PEAK_RELATIVE_STEP = 1e-2
+_FLATTEN = "Factors a convolution as one matrix, with a row for each output channel, rather than each filter."
 
 
-def flattened(
-    x: Step,
-    update: Expr,
-    flatten: bool = option(
-        False,
-        "Factors a convolution as one matrix, with a row for each output channel, rather than each filter.",
-        added_later=True,
-    ),
-) -> Expr:
+def flattened(x: Step, update: Expr, flatten: bool = option(False, _FLATTEN, added_later=True)) -> Expr:
     if flatten:
         x.flatten()
     return update
@@ -50,7 +43,7 @@ def _adafactor(
     scale_parameter: bool = option(True, "Multiplies the lr by the tensor's root mean square."),
     relative_step: bool = option(True, "Uses the rule's own schedule."),
     warmup_init: bool = option(False, "Starts the built-in schedule with a warm-up."),
-    caution: bool = option(False, "Drops the elements of the momentum that disagree with the gradient."),
+    caution: bool = CAUTION,
 ) -> Expr:
     size = lr
     if relative_step:

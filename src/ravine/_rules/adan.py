@@ -1,6 +1,6 @@
 """Adan."""
 
-from ravine._rules.shared import EPS
+from ravine._rules.shared import CAUTION, EPS
 from ravine.rules import Expr, Optimizer, Reference, Step, cautious, option, sqrt
 
 
@@ -10,7 +10,7 @@ def _adan(
     betas: tuple[Expr, ...] = option((0.98, 0.92, 0.99), "The decay rates of m, d and v.", "[0, 1)"),
     eps: Expr = EPS,
     no_prox: bool = option(False, "Decays as AdamW does, rather than by dividing the new weight."),
-    caution: bool = option(False, "Drops the elements of the momentum that disagree with the gradient."),
+    caution: bool = CAUTION,
 ) -> Expr:
     change = update + x.state("neg_pre_grad", "gradient", start=-update)
     x.store("neg_pre_grad", -update)

@@ -1,5 +1,6 @@
 """AdEMAMix."""
 
+from ravine._rules.shared import EPS
 from ravine.rules import Expr, Optimizer, Step, at_most, average, cautious, exp, log, option, sqrt
 
 
@@ -10,7 +11,7 @@ def _scale_by_ademamix(
     alpha: Expr = option(5.0, "The weight of the slow momentum.", "[0, inf)"),
     t_alpha: Expr | None = option(None, "The steps over which alpha warms up.", "[1, inf)", kind=int),
     t_beta3: Expr | None = option(None, "The steps over which beta3 warms up.", "[1, inf)", kind=int),
-    eps: Expr = option(1e-8, "Added to the root of the second moment.", "[0, inf)"),
+    eps: Expr = EPS,
 ) -> Expr:
     beta1, beta2, beta3 = betas
     if t_alpha is not None:

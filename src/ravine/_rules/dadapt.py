@@ -4,7 +4,7 @@ import math
 
 from ravine import rules
 from ravine._rules import distance
-from ravine._rules.shared import unless_frozen
+from ravine._rules.shared import POSITIVE_EPS, bias_correction, unless_frozen
 from ravine.rules import Expr, Step, at_least, at_most, average, option, running, sign, sqrt
 
 _BETAS = option((0.9, 0.999), "The decay rates of the averages.", "[0, 1)", for_all_groups=True)
@@ -35,7 +35,7 @@ def _adam(
     d: Expr,
     k: Expr,
     betas: tuple[Expr, Expr] = _BETAS,
-    eps: Expr = option(1e-8, "Added to the root of the second moment.", "(0, inf)"),
+    eps: Expr = POSITIVE_EPS,
     decouple: bool = option(False, "Shrinks the weights, rather than adding the decay to the gradient."),
     use_bias_correction: bool = option(False, "Corrects both averages for starting at zero."),
     growth_rate: Expr = distance.GROWTH_RATE,
@@ -43,7 +43,7 @@ def _adam(
 ) -> Expr:
     beta1, beta2 = (unless_frozen(beta, lr, 1) for beta in betas)
     grad = update if decouple else rules.l2_decay(x, update)
-    size = d * lr * (distance.bias_correction(betas, k) if use_bias_correction else 1)
+    size = d * lr * (bias_correction(betas, k + 1) if use_bias_correction else 1)
     x.lr, x.weight_decay = 1, size * x.weight_decay
     s, v = x.state("s", "slow_average"), x.state("exp_avg_sq", "squares")
     x.report("numerator", layer_scale * size * grad * (s / (sqrt(v) + eps)))

@@ -16,8 +16,8 @@ _SMALLEST_USUAL_LR = 0.1
 _STEPS_UNTIL_STUCK = 200
 
 
-def bias_correction(betas: tuple[Expr, Expr], k: Expr) -> Expr:
-    return sqrt(1 - betas[1] ** (k + 1)) / (1 - betas[0] ** (k + 1))
+def sums_decay(beta3: Expr | None, betas: tuple[Expr, Expr]) -> Expr:
+    return sqrt(betas[1]) if beta3 is None else beta3
 
 
 def unless_idle(total: Total, **old_and_new: tuple[Expr, Expr]) -> dict[str, Expr]:

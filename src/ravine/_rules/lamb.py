@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ravine import rules
+from ravine._rules.shared import BETAS
 from ravine.rules import Expr, Step, at_least, at_most, norm, option, sqrt, where
 
 _PAPER = {
@@ -31,9 +32,7 @@ VARIANTS = {
 def _scale_by_moments(
     x: Step,
     update: Expr,
-    betas: tuple[Expr, Expr] = option(
-        (0.9, 0.999), "The decay rates of the first and second moments.", "[0, 1)"
-    ),
+    betas: tuple[Expr, Expr] = BETAS,
     eps: Expr = option(1e-6, "Added to the root of the second moment.", "[0, inf)"),
     bias_correction: bool = option(True, "Corrects both averages for starting at zero."),
     outer_correction: bool = option(False, "Applies the bias correction to the lr, outside the trust ratio."),

@@ -12,7 +12,7 @@ from ravine import rules
 from ravine._patterns import first_matches
 from ravine._rules import routing
 from ravine._rules.routing import Group
-from ravine._rules.shared import BETAS, EPS, adam_in_torch
+from ravine._rules.shared import BETAS, EPS, adam_in_torch, bias_correction, moments
 from ravine.rules import Expr, MatrixState, Step, option
 
 _LIMITER = 1.01
@@ -25,25 +25,20 @@ def _is_left(proj_type: str, rows: int, columns: int) -> bool:
 def _projected(grad: Tensor, group: Mapping[str, Any], state: MatrixState) -> tuple[Tensor, Tensor, bool]:
     """The projected gradient, Adam's update for it, and whether the projection is from the left."""
     is_left, projection = _is_left(group["proj_type"], *grad.shape[1:]), state["projection"]
+    rank = group["rank"]
     period, phase = divmod(state.count - 1, group["update_proj_gap"])
     if not phase and group.get("proj") == "random":  # drawn on the CPU, so that every device gets the same
-        generators = (
-            torch.Generator().manual_seed(seed % 1_000_000_007 + 1_000_003 * period) for seed in state.seeds
-        )
-        drawn = [torch.randn(projection.shape[1:], generator=each, device="cpu") for each in generators]
-        state["projection"] = projection = torch.stack(drawn).to(grad) / group["rank"] ** 0.5
+        seeds = (seed % 1_000_000_007 + 1_000_003 * period for seed in state.seeds)
+        generators = (torch.Generator().manual_seed(seed) for seed in seeds)
+        drawn = [torch.randn(projection.shape[1:], generator=source, device="cpu") for source in generators]
+        state["projection"] = projection = torch.stack(drawn).to(grad) / rank**0.5
     elif not phase:
         left, _, right = torch.linalg.svd(grad.nan_to_num(0, 0, 0), full_matrices=False)
-        state["projection"] = projection = (
-            left[:, :, : group["rank"]] if is_left else right[:, : group["rank"]]
-        )
+        state["projection"] = projection = left[:, :, :rank] if is_left else right[:, :rank]
     projection = projection.contiguous()
     low = projection.mT @ grad if is_left else grad @ projection.mT
-    return (
-        low,
-        adam_in_torch(low, state["exp_avg"], group["betas"], group["eps"], state, group["correct_bias"]),
-        is_left,
-    )
+    update = adam_in_torch(low, state["exp_avg"], group["betas"], group["eps"], state, group["correct_bias"])
+    return low, update, is_left
 
 
 def _galore(grad: Tensor, group: Mapping[str, Any], state: MatrixState) -> Tensor:
@@ -64,9 +59,8 @@ def _apollo(grad: Tensor, group: Mapping[str, Any], state: MatrixState) -> Tenso
         state["scaled_grad"] = size / limiter
         back = back / limiter
     beta1, beta2 = group["betas"]
-    return update.mul_(
-        back * ((1 - beta2**state.count) ** 0.5 / (1 - beta1**state.count) if group["correct_bias"] else 1)
-    )
+    correction = (1 - beta2**state.count) ** 0.5 / (1 - beta1**state.count) if group["correct_bias"] else 1
+    return update.mul_(back * correction)
 
 
 def _with_projection(function: Callable[..., Tensor], **more_state: Any) -> Callable[..., Expr]:
@@ -92,25 +86,15 @@ def _with_projection(function: Callable[..., Tensor], **more_state: Any) -> Call
         form: tuple[int, bool] = rules.switch(lambda group: (group["rank"], group.get("proj") == "random")),
     ) -> Expr:
         if use_adamw or not x.is_matrix:
-            m, v = (
-                x.average("exp_avg", update, betas[0]),
-                x.average("exp_avg_sq", update**2, betas[1], "squares"),
-            )
-            correction = (
-                rules.sqrt(1 - betas[1] ** x.count) / (1 - betas[0] ** x.count) if correct_bias else 1
-            )
-            return m * correction / (rules.sqrt(v) + eps)
+            m, v = moments(x, update, betas)
+            return m * (bias_correction(betas, x.count) if correct_bias else 1) / (rules.sqrt(v) + eps)
 
         def state(rows: int, columns: int) -> dict[str, Any]:
             size = form[0] if form[1] else min(form[0], rows, columns)
             shapes = (rows, size), (size, columns)
             projection, low = shapes if _is_left(proj_type, rows, columns) else shapes[::-1]
-            return {
-                "exp_avg": (low, "average"),
-                "exp_avg_sq": (low, "squares"),
-                "projection": (projection, "exact"),
-                **more_state,
-            }
+            states = {"exp_avg": (low, "average"), "exp_avg_sq": (low, "squares")}
+            return states | {"projection": (projection, "exact")} | more_state
 
         return x.apply(function, update, matrices, state)
 
@@ -140,7 +124,7 @@ def _matches(target: str, names: list[str]) -> set[str]:
 
 
 def _route(model: nn.Module, options: Mapping[str, Any]) -> list[Group]:
-    hidden, targets = routing.stacks_only(routing.hidden_matrices(model)), options.get("target_modules")
+    hidden, targets = routing.hidden_stacks(model), options.get("target_modules")
     if targets and targets != "all":
         words = (targets if isinstance(targets, str) else " ".join(targets)).replace(",", " ").split()
         layers = {
@@ -151,18 +135,15 @@ def _route(model: nn.Module, options: Mapping[str, Any]) -> list[Group]:
         names = {name for word in words for name in _matches(word, list(layers))}
         hidden = {layers[name].get_parameter("weight"): "" for name in names}
         if not hidden:
-            raise ValueError(
-                f"target_modules={targets!r} matches no linear layer. Use parts of their names, or "
-                "all-linear."
-            )
+            remedy = "Use parts of their names, or all-linear."
+            raise ValueError(f"target_modules={targets!r} matches no linear layer. {remedy}")
     return routing.groups(model, hidden, {"use_adamw": False}, {"use_adamw": True}, options)
 
 
 def _prepare(arguments: dict[str, Any]) -> None:
     """In the original packages, the groups that have a rank are the projected ones."""
-    if isinstance(groups := arguments["params"], list | tuple) and any(
-        isinstance(each, dict) and "rank" in each for each in groups
-    ):
+    groups = arguments["params"] if isinstance(arguments["params"], list | tuple) else ()
+    if any(isinstance(group, dict) and "rank" in group for group in groups):
         for group in groups:
             group.setdefault("use_adamw", "rank" not in group)
 

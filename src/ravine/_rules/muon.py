@@ -20,10 +20,8 @@ _FACTORS = {
 
 
 def orthogonalised(batch: Tensor, group: Mapping[str, Any]) -> Tensor:
-    count = group["ns_steps"]
-    steps = (
-        newton_schulz.polar_express(count) if group["polar_express"] else [group["ns_coefficients"]] * count
-    )
+    count, coefficients = group["ns_steps"], group["ns_coefficients"]
+    steps = newton_schulz.polar_express(count) if group["polar_express"] else [coefficients] * count
     factor: float = _FACTORS[group["adjust_lr_fn"] or "original"](*batch.shape[1:])
     return newton_schulz.orthogonalised(batch, steps, group["eps"], factor)
 
@@ -57,9 +55,8 @@ def _orthogonalise(x: Step, update: Expr, use_muon: bool, matrices: str | None) 
 
 
 def route(model: nn.Module, options: Mapping[str, Any]) -> list[Group]:
-    return routing.groups(
-        model, routing.hidden_matrices(model), {"use_muon": True}, {"use_muon": False}, options
-    )
+    hidden = routing.hidden_matrices(model)
+    return routing.groups(model, hidden, {"use_muon": True}, {"use_muon": False}, options)
 
 
 def check(group: Group) -> None:
@@ -77,13 +74,12 @@ def complete(group: Group, written: Group) -> None:
         routing.check_matrices(group, written)
     if group["adamw_lr"] is None or "lr" in written:
         return
-    if group["use_muon"] and any(param.ndim < 2 for param in group["params"]):
-        raise ValueError(
-            "adamw_lr needs the vectors in a group with use_muon=False. Pass the module instead."
-        )
     if not group["use_muon"]:
         group["lr"] = group["adamw_lr"]
         group["decay_base_lr"] = written.get("decay_base_lr", written.get("initial_lr", group["lr"]))
+    elif any(param.ndim < 2 for param in group["params"]):
+        remedy = "Pass the module instead."
+        raise ValueError(f"adamw_lr needs the vectors in a group with use_muon=False. {remedy}")
 
 
 class Muon(

@@ -1,7 +1,9 @@
 """NAdam."""
 
-from ravine._rules.shared import BETAS, EPS, torchs, torchs_decay
+from ravine._rules.shared import BETAS, EPS, moments, torchs, torchs_decay
 from ravine.rules import Expr, Optimizer, Step, maximize, option, sqrt
+
+_DECOUPLED = "decoupled_weight_decay"
 
 
 def _nesterov_adam(
@@ -13,8 +15,7 @@ def _nesterov_adam(
 ) -> Expr:
     mu, next_mu = (betas[0] * (1 - 0.5 * 0.96 ** (t * momentum_decay)) for t in (x.count, x.count + 1))
     product = x.store("mu_product", mu * x.state("mu_product", "squares", "tensor", start=1))
-    m = x.average("exp_avg", update, betas[0])
-    v = x.average("exp_avg_sq", update * update, betas[1], "squares")
+    m, v = moments(x, update, betas)
     root = sqrt(1 - betas[1] ** x.count)
     ahead = update * (root * (1 - mu) / (1 - product)) + m * (root * next_mu / (1 - product * next_mu))
     return ahead / (sqrt(v) + eps * root)
@@ -28,11 +29,7 @@ class NAdam(
     signature="lr betas eps weight_decay momentum_decay decoupled_weight_decay * foreach maximize capturable "
     "differentiable",
     reference=torchs(
-        "NAdam",
-        "betas momentum_decay",
-        "mu_product exp_avg exp_avg_sq",
-        "decoupled_weight_decay",
-        "decoupled_weight_decay",
+        "NAdam", "betas momentum_decay", "mu_product exp_avg exp_avg_sq", _DECOUPLED, decoupled=_DECOUPLED
     ),
     lr=2e-3,
 ):

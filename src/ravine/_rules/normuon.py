@@ -17,10 +17,8 @@ def _in_torch(batch: Tensor, group: Mapping[str, Any], state: rules.MatrixState)
     squares = update.square().mean(2, keepdim=True)
     state["exp_avg_sq_row"] = v = squares.lerp(state["exp_avg_sq_row"], group["beta2"])
     v = v.clamp(min=_LEAST_SQUARE)
-    return (
-        update
-        * (squares.mean(1, keepdim=True) / (squares / v).mean(1, keepdim=True).clamp(min=1e-30) / v).sqrt()
-    )
+    gain = squares.mean(1, keepdim=True) / (squares / v).mean(1, keepdim=True).clamp(min=1e-30)
+    return update * (gain / v).sqrt()
 
 
 def _normalise_rows(

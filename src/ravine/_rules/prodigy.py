@@ -2,7 +2,7 @@
 
 from ravine import rules
 from ravine._rules import distance
-from ravine._rules.shared import unless_frozen
+from ravine._rules.shared import bias_correction, unless_frozen
 from ravine.rules import Expr, Step, at_least, at_most, option, running, sqrt, where
 
 
@@ -27,9 +27,10 @@ def _prodigy(
     d: Expr = distance.D,
     k: Expr = distance.COUNT,
 ) -> Expr:
-    beta1, beta2, beta3 = (unless_frozen(each, lr, 1) for each in (*betas, _or_root(beta3, betas)))
+    rates = *betas, distance.sums_decay(beta3, betas)
+    beta1, beta2, beta3 = (unless_frozen(rate, lr, 1) for rate in rates)
     grad = update if decouple else rules.l2_decay(x, update)
-    x.lr = size = d * lr * (distance.bias_correction(betas, k) if use_bias_correction else 1)
+    x.lr = size = d * lr * (bias_correction(betas, k + 1) if use_bias_correction else 1)
 
     sampled = where(x.index() % stride == 0, grad, 0) if stride > 1 else grad
     gain = unless_frozen(d / d0 * (d if safeguard_warmup else size), lr)
@@ -38,13 +39,9 @@ def _prodigy(
     x.report("denominator", unless_frozen(1, lr) * abs(s))
 
     v = x.average("exp_avg_sq", (d * grad) * (d * grad), beta2, "squares")
-    m = x.average("exp_avg", d * grad, beta1) if has_momentum else x.next.d * grad
     next_d: Expr = x.next.d
+    m = x.average("exp_avg", d * grad, beta1) if has_momentum else next_d * grad
     return m / (sqrt(v) + eps * next_d)
-
-
-def _or_root(beta3: Expr | None, betas: tuple[Expr, Expr]) -> Expr:
-    return sqrt(betas[1]) if beta3 is None else beta3
 
 
 def _estimate(
@@ -61,7 +58,7 @@ def _estimate(
     d_denom: Expr = running(0.0, is_signed=False),
     d_hat: Expr = running(0.0),
 ) -> dict[str, Expr]:
-    numerator = total("numerator") + _or_root(beta3, betas) * d_numerator
+    numerator = total("numerator") + distance.sums_decay(beta3, betas) * d_numerator
     estimate = d_coef * numerator / total("denominator")
     base = where(d == d0, at_least(d, estimate), d)  # The first rise has no limit.
     return distance.unless_idle(

@@ -8,19 +8,11 @@ from torch import Tensor
 
 from ravine import rules
 from ravine._rules import distance
-from ravine._rules.schedule_free import Averaging, check_training, towards_average
+from ravine._rules.schedule_free import BETAS_HELP, Averaging, check_training, towards_average
 from ravine.rules import Expr, Step, at_least, at_most, mean, option, running, sqrt, where
 
 _STRIDE = 11
-_LACKING = (
-    "split_groups_mean",
-    "use_speed",
-    "use_cautious",
-    "use_grams",
-    "use_adopt",
-    "use_orthograd",
-    "use_focus",
-)
+_LACKING = "split_groups_mean use_speed use_cautious use_grams use_adopt use_orthograd use_focus"
 
 
 def _rates(lr: Expr, betas: tuple[Expr, Expr], d: Expr, k: Expr, is_rectified: bool) -> tuple[Expr, Expr]:
@@ -35,9 +27,7 @@ def _step(
     x: Step,
     update: Expr,
     lr: Expr,
-    betas: tuple[Expr, Expr] = option(
-        (0.9, 0.99), "The average's share of the weights; the second moment's decay rate.", "(0, 1)"
-    ),
+    betas: tuple[Expr, Expr] = option((0.9, 0.99), BETAS_HELP, "(0, 1)"),
     beta3: Expr | None = option(None, "The decay rate of d's sums; by default sqrt(beta2).", "[0, 1)"),
     weight_decay_by_lr: bool = option(True, "Multiplies the weight decay by the step size."),
     d0: Expr = option(1e-6, "The first step size.", "(0, inf)"),
@@ -57,7 +47,7 @@ def _step(
 ) -> Expr:
     sampled, scaled = where(x.index() % _STRIDE == 0, d * d / sqrt(d0) * update, 0), d * update
     x.report("numerator", sampled * (x.state("p0", "weights") - x.state("z", "weights")))
-    s = (sqrt(betas[1]) if beta3 is None else beta3) * x.state("s", "slow_average") + sampled
+    s = distance.sums_decay(beta3, betas) * x.state("s", "slow_average") + sampled
     x.report("denominator", abs(x.store("s", s)))
     size, beta2 = _rates(lr, betas, d, k, use_bias_correction)
     if factored and x.ndim == 2:
@@ -93,25 +83,18 @@ def _advance(
     train_mode: bool = running(True),
 ) -> dict[str, Expr]:
     new, denominator = (total(name, of_group=split_groups) for name in ("numerator", "denominator"))
-    numerator = (sqrt(betas[1]) if beta3 is None else beta3) * d_numerator + where(
-        d > d0, new, at_least(new, 0)
-    )
+    numerator = distance.sums_decay(beta3, betas) * d_numerator + where(d > d0, new, at_least(new, 0))
     estimate = d_coef * at_most(numerator / denominator, d * 2**0.25 if d_limiter else math.inf)
     adapts = (denominator > 0) & ((prodigy_steps == 0) | (k < prodigy_steps))
     weight_sum += _rates(lr, betas, d, k, use_bias_correction)[0] ** 2
-    return {
-        "d": where(adapts, at_least(d, estimate), d),
-        "d_numerator": numerator,
-        "k": k + 1,
-        "weight_sum": weight_sum,
-    }
+    d = where(adapts, at_least(d, estimate), d)
+    return {"d": d, "d_numerator": numerator, "k": k + 1, "weight_sum": weight_sum}
 
 
 def _prepare(arguments: dict[str, Any]) -> None:
-    for name in (name for name in (*_LACKING, "use_schedulefree") if arguments[name] == (name in _LACKING)):
-        raise ValueError(
-            f"ravine has no {name}={arguments[name]} for this rule. Leave it out, or use Prodigy."
-        )
+    for name, lacking in (dict.fromkeys(_LACKING.split(), True) | {"use_schedulefree": False}).items():
+        if (value := arguments[name]) == lacking:
+            raise ValueError(f"ravine has no {name}={value} for this rule. Leave it out, or use Prodigy.")
     if not arguments["stochastic_rounding"]:
         arguments["weight_rounding"] = "nearest"
 
@@ -134,10 +117,8 @@ class _Original(rules.Reference):
         return state | {"exp_avg_sq": squares}
 
 
-_UNUSED = (
-    "factored_fp32 stochastic_rounding fused_back_pass optimiser_version effective_lr d_prev d_denom shared_d"
-)
-_UNUSED += " prev_d_numerator max_d_numerator running_d_numerator running_d_denom running_weight_sum"
+_UNUSED = "factored_fp32 stochastic_rounding fused_back_pass optimiser_version effective_lr d_prev d_denom "
+_UNUSED += "shared_d prev_d_numerator max_d_numerator running_d_numerator running_d_denom running_weight_sum"
 
 
 class ProdigyPlusScheduleFree(
@@ -149,7 +130,7 @@ class ProdigyPlusScheduleFree(
     signature="lr betas beta3 weight_decay weight_decay_by_lr d0 d_coef d_limiter prodigy_steps "
     "schedulefree_c eps split_groups",
     presets={
-        **dict.fromkeys(_LACKING, option(False, "Must be False.")),
+        **dict.fromkeys(_LACKING.split(), option(False, "Must be False.")),
         "use_schedulefree": option(True, "Must be True."),
         "stochastic_rounding": option(True, 'False means weight_rounding="nearest".'),
         "factored_fp32": option(True, "Without effect: rows and columns are always kept in fp32."),
@@ -166,8 +147,8 @@ class ProdigyPlusScheduleFree(
         "d_numerator k train_mode",
         optional="weight_sum",
         shared="split_groups",
-        inert=dict.fromkeys([*_UNUSED.split(), *_LACKING]),
-        off=" ".join(_LACKING),
+        inert=dict.fromkeys(_UNUSED.split() + _LACKING.split()),
+        off=_LACKING,
         state="z s p0 exp_avg_sq exp_avg_sq_row exp_avg_sq_col exp_avg_sq_metadata",
         step=None,
         is_exported=False,

@@ -1,12 +1,12 @@
 """RAdam."""
 
-from ravine._rules.shared import BETAS, EPS, torchs, torchs_decay
+from ravine._rules.shared import BETAS, EPS, moments, torchs, torchs_decay
 from ravine.rules import Expr, Optimizer, Step, maximize, sqrt, where
 
 
 def _rectified(x: Step, update: Expr, betas: tuple[Expr, Expr] = BETAS, eps: Expr = EPS) -> Expr:
-    m = x.average("exp_avg", update, betas[0]) * (1 / (1 - betas[0] ** x.count))
-    v = x.average("exp_avg_sq", update * update, betas[1], "squares")
+    m, v = moments(x, update, betas)
+    m = m * (1 / (1 - betas[0] ** x.count))
     limit, correction = 2 / (1 - betas[1]) - 1, 1 - betas[1] ** x.count
     rho = limit - 2 * x.count * betas[1] ** x.count / correction
     factor = sqrt(correction * (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))

@@ -18,9 +18,9 @@ def _rmsprop(
     if centered:
         squares = at_least(squares - x.average("grad_avg", update, alpha, "exact") ** 2, 0)
     update = update / (sqrt(squares) + eps)
-    return (
-        x.store("momentum_buffer", momentum * x.state("momentum_buffer") + update) if has_momentum else update
-    )
+    if has_momentum:
+        return x.store("momentum_buffer", momentum * x.state("momentum_buffer") + update)
+    return update
 
 
 class RMSprop(

@@ -9,12 +9,8 @@ from torch import Tensor, nn
 from ravine import rules
 
 Group = dict[str, Any]
-MATRICES = rules.option(
-    None,
-    'The matrices in a parameter: "stack", "rows 3" or "stack columns 512 128".',
-    kind=str,
-    added_later=True,
-)
+_MATRICES_HELP = 'The matrices in a parameter: "stack", "rows 3" or "stack columns 512 128".'
+MATRICES = rules.option(None, _MATRICES_HELP, kind=str, added_later=True)
 USE_ADAMW = rules.option(False, "Whether AdamW steps the whole group.")
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
@@ -25,9 +21,8 @@ _TABLE = re.compile(r"emb|token|bias")
 
 def _output_layers(model: nn.Module) -> Iterator[nn.Module]:
     modules: list[Any] = list(model.modules())
-    declared = [
-        each.get_output_embeddings() for each in modules if hasattr(type(each), "get_output_embeddings")
-    ]
+    owners = [module for module in modules if hasattr(type(module), "get_output_embeddings")]
+    declared = [owner.get_output_embeddings() for owner in owners]
     named = [each for name, each in model.named_modules() if _HEAD.search(name) and len(_layers(each)) == 1]
     found = [each for each in (*declared, *named) if isinstance(each, nn.Module)]
     yield from found
@@ -45,10 +40,8 @@ def _attention_blocks(name: str, outputs: int, inputs: int, config: Any) -> str:
     head = (getattr(config, "head_dim", None) or inputs // heads) if heads else 0
     if name == "query_key_value":  # Each head's three lie together.
         return str(outputs // head) if head and outputs % head == 0 else ""
-    if (
-        name == "c_attn" and outputs == 2 * inputs and not getattr(config, "multi_query", False)
-    ):  # cross-attention
-        return "2"
+    if name == "c_attn" and outputs == 2 * inputs and not getattr(config, "multi_query", False):
+        return "2"  # cross-attention
     if outputs == 3 * (queries := heads * head if heads else inputs):
         return "3"
     keys = (outputs - queries) // 2
@@ -81,11 +74,8 @@ def _matrices(path: str, layer: nn.Module, name: str, param: Tensor, config: Any
     if label in ("gate_up_proj", "w12") and outputs % 2 == 0:
         return f"{axis} 2"
     is_fused = label.lower() in ("qkv", "qkv_proj", "to_qkv", "wqkv", "w_pack", "c_attn", "query_key_value")
-    return (
-        f"{axis} {blocks}"
-        if is_fused and (blocks := _attention_blocks(label, outputs, inputs, config))
-        else ""
-    )
+    blocks = is_fused and _attention_blocks(label, outputs, inputs, config)
+    return f"{axis} {blocks}" if blocks else ""
 
 
 def hidden_matrices(model: nn.Module) -> dict[Tensor, str]:
@@ -98,13 +88,11 @@ def hidden_matrices(model: nn.Module) -> dict[Tensor, str]:
             if found.get(param, "") is not None:
                 found[param] = _matrices(path, layer, name, param, configs[path])
     outputs = {param for layer in _output_layers(model) for param in layer.parameters()}
-    return {
-        param: matrices for param, matrices in found.items() if matrices is not None and param not in outputs
-    }
+    return {param: split for param, split in found.items() if split is not None and param not in outputs}
 
 
 def groups(
-    model: nn.Module, hidden: Mapping[Tensor, str], own: Group, adamw: Group, options: Mapping[str, Any]
+    model: nn.Module, hidden: Mapping[Tensor, str], marks: Group, adamw: Group, options: Mapping[str, Any]
 ) -> list[Group]:
     """The hidden matrices, then the rest. Only parameters that are alike in shape but not in kind
     need more."""
@@ -117,21 +105,16 @@ def groups(
             fitting[0][1].append((name, param))
     result: list[Group] = []
     for by_shape, params in found:
-        text = "; ".join(f"{shape}: {each}" for shape, each in by_shape.items() if each)
-        result.append(
-            {
-                "params": params,
-                **own,
-                **({"matrices": text} if text and options.get("matrices") is None else {}),
-            }
-        )
+        text = "; ".join(f"{shape}: {matrices}" for shape, matrices in by_shape.items() if matrices)
+        splits = {"matrices": text} if text and options.get("matrices") is None else {}
+        result.append({"params": params, **marks, **splits})
     others = [(name, param) for name, param in model.named_parameters() if param not in hidden]
     return result + ([{"params": others, **adamw}] if others else [])
 
 
-def stacks_only(hidden: Mapping[Tensor, str]) -> dict[Tensor, str]:
-    """For the rules that have no reason to split a fused projection."""
-    return {param: "stack" * matrices.startswith("stack") for param, matrices in hidden.items()}
+def hidden_stacks(model: nn.Module) -> dict[Tensor, str]:
+    """`hidden_matrices`, for the rules that have no reason to split a fused projection."""
+    return {param: "stack" * split.startswith("stack") for param, split in hidden_matrices(model).items()}
 
 
 def check_matrices(group: Group, written: Group) -> None:
@@ -159,7 +142,5 @@ class Routed(rules.Optimizer):
                 listed = ", ".join(f"{count} of {r} x {c}" for (r, c), count in counts.items())
                 treatment = f"{group['ravine_rule']}: {listed}"
             rows.append((name, " x ".join(map(str, param.shape)), treatment))
-        widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
-        return "\n".join(
-            f"{name:{widths[0]}}  {shape:{widths[1]}}  {treatment}" for name, shape, treatment in rows
-        )
+        names, shapes = (max((len(row[column]) for row in rows), default=0) for column in (0, 1))
+        return "\n".join(f"{name:{names}}  {shape:{shapes}}  {treatment}" for name, shape, treatment in rows)

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from ravine import rules
+from ravine._rules.shared import EPS
 from ravine.rules import Expr, Step, at_least, at_most, option, running, sqrt, where
+
+BETAS_HELP = "The average's share of the weights; the second moment's decay rate."
 
 
 class Averaging(rules.Optimizer):
@@ -51,9 +54,8 @@ def _move(param: Tensor, state: dict[str, Any], beta1: float, training: bool) ->
 
 def check_training(groups: Iterable[dict[str, Any]]) -> None:
     if any(not group["train_mode"] and group["lr"] > 0 for group in groups):
-        raise RuntimeError(
-            "The weights hold their average, for evaluation. Call optimizer.train() before a step."
-        )
+        remedy = "Call optimizer.train() before a step."
+        raise RuntimeError(f"The weights hold their average, for evaluation. {remedy}")
 
 
 def towards_average(x: Step, direction: Expr, size: Expr, beta1: Expr, share: Expr) -> Expr:
@@ -67,10 +69,8 @@ def _schedule_free(
     x: Step,
     update: Expr,
     weight_sum: Expr,
-    betas: tuple[Expr, Expr] = option(
-        (0.9, 0.999), "The average's share of the weights; the second moment's decay rate.", "(0, 1)"
-    ),
-    eps: Expr = option(1e-8, "Added to the root of the second moment.", "[0, inf)"),
+    betas: tuple[Expr, Expr] = option((0.9, 0.999), BETAS_HELP, "(0, 1)"),
+    eps: Expr = EPS,
 ) -> Expr:
     v = x.average("exp_avg_sq", update * update, betas[1], "squares")
     root = sqrt(1 - betas[1] ** x.next.k)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ravine import rules
+from ravine._rules.shared import CAUTION
 from ravine.rules import Expr, Step, option, where
 
 
@@ -12,7 +13,7 @@ def _momentum(
     momentum: Expr = option(0.0, "The momentum's decay rate.", "[0, inf)"),
     dampening: Expr = option(0.0, "The share of the gradient that the momentum leaves out."),
     nesterov: bool = option(False, "Uses Nesterov's momentum."),
-    caution: bool = option(False, "Drops the elements of the momentum that disagree with the gradient."),
+    caution: bool = CAUTION,
     has_momentum: bool = rules.switch(lambda group: group["momentum"] != 0),
 ) -> Expr:
     if not has_momentum:

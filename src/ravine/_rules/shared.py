@@ -4,10 +4,20 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ravine.rules import Expr, MatrixState, Reference, Step, l2_decay, option, where
+from ravine.rules import Expr, MatrixState, Reference, Step, l2_decay, option, sqrt, where
 
 BETAS = option((0.9, 0.999), "The decay rates of the first and second moments.", "[0, 1)")
 EPS = option(1e-8, "Added to the root of the second moment.", "[0, inf)")
+POSITIVE_EPS = option(1e-8, "Added to the root of the second moment.", "(0, inf)")
+CAUTION = option(False, "Drops the elements of the momentum that disagree with the gradient.")
+
+
+def moments(x: Step, grad: Expr, betas: Sequence[Expr]) -> tuple[Expr, Expr]:
+    return x.average("exp_avg", grad, betas[0]), x.average("exp_avg_sq", grad * grad, betas[1], "squares")
+
+
+def bias_correction(betas: Sequence[Expr], count: Expr) -> Expr:
+    return sqrt(1 - betas[1] ** count) / (1 - betas[0] ** count)
 
 
 def torchs_decay(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ravine import rules
 from ravine._rules import routing
-from ravine._rules.shared import BETAS, adam_in_torch
+from ravine._rules.shared import BETAS, POSITIVE_EPS, adam_in_torch
 from ravine.rules import Expr, MatrixState, Step, option
 
 _DIMS = {"L": 1, "R": 2}
@@ -74,9 +74,8 @@ def _adam_in_eigenbasis(grad: Tensor, group: Mapping[str, Any], state: MatrixSta
             limit = most * (state["exp_avg_sq"].sqrt() + group["eps"])
             m = m.clamp(-limit, limit)
     root = (1 - group["betas"][1] ** state.count) ** 0.5
-    return _rotated(
-        adam_in_torch(_rotated(grad, bases), m, group["betas"], group["eps"] * root, state), bases, back=True
-    )
+    update = adam_in_torch(_rotated(grad, bases), m, group["betas"], group["eps"] * root, state)
+    return _rotated(update, bases, back=True)
 
 
 def _soap(
@@ -84,7 +83,7 @@ def _soap(
     update: Expr,
     betas: tuple[Expr, Expr] = BETAS,
     shampoo_beta: Expr = option(0.95, "The decay rate of the two factors.", "[0, 1)"),
-    eps: Expr = option(1e-8, "Added to the root of the second moment.", "(0, inf)"),
+    eps: Expr = POSITIVE_EPS,
     precondition_frequency: Expr = option(
         10, "The steps between two updates of the bases.", "[1, inf)", kind=int
     ),
@@ -99,16 +98,16 @@ def _soap(
 
     def state(*shape: int) -> dict[str, Any]:
         sizes = {side: size for side, size in zip(_DIMS, shape, strict=True) if size <= limit}
-        own = {name: ((size, size), "exact") for side, size in sizes.items() for name in (side, f"Q_{side}")}
+        exact = {name: ((n, n), "exact") for side, n in sizes.items() for name in (side, f"Q_{side}")}
         if use_kl_shampoo and len(sizes) == 2:
-            own |= {f"eigenvalues_{side}": ((1, size), "exact") for side, size in sizes.items()}
-        return {"exp_avg": (shape, "average"), "exp_avg_sq": (shape, "squares"), **own}
+            exact |= {f"eigenvalues_{side}": ((1, size), "exact") for side, size in sizes.items()}
+        return {"exp_avg": (shape, "average"), "exp_avg_sq": (shape, "squares"), **exact}
 
     return x.apply(_adam_in_eigenbasis, update, matrices, state)
 
 
 def _route(model: nn.Module, options: Mapping[str, Any]) -> list[routing.Group]:
-    hidden = routing.stacks_only(routing.hidden_matrices(model))
+    hidden = routing.hidden_stacks(model)
     return routing.groups(model, hidden, {"use_adamw": False}, {"use_adamw": True}, options)
 
 

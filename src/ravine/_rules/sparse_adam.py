@@ -1,17 +1,12 @@
 """SparseAdam."""
 
-from ravine._rules.shared import BETAS
-from ravine.rules import Expr, Optimizer, Reference, Step, maximize, option, sqrt
+from ravine._rules.shared import BETAS, POSITIVE_EPS, bias_correction, moments
+from ravine.rules import Expr, Optimizer, Reference, Step, maximize, sqrt
 
 
-def _adam(
-    x: Step,
-    update: Expr,
-    betas: tuple[Expr, Expr] = BETAS,
-    eps: Expr = option(1e-8, "Added to the root of the second moment.", "(0, inf)"),
-) -> Expr:
-    m, v = x.average("exp_avg", update, betas[0]), x.average("exp_avg_sq", update**2, betas[1], "squares")
-    return m * (sqrt(1 - betas[1] ** x.count) / (1 - betas[0] ** x.count)) / (sqrt(v) + eps)
+def _adam(x: Step, update: Expr, betas: tuple[Expr, Expr] = BETAS, eps: Expr = POSITIVE_EPS) -> Expr:
+    m, v = moments(x, update, betas)
+    return m * bias_correction(betas, x.count) / (sqrt(v) + eps)
 
 
 class SparseAdam(

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ravine._rules.shared import BETAS, EPS
+from ravine._rules.shared import BETAS, EPS, moments
 from ravine.rules import Expr, Optimizer, Reference, Step, at_least, at_most, mean, option, sqrt
 
 
 def _stable_adam(x: Step, update: Expr, betas: tuple[Expr, Expr] = BETAS, eps: Expr = EPS) -> Expr:
     # These rates keep the averages themselves free of bias.
-    beta1, beta2 = ((beta - beta**x.count) / (1 - beta**x.count) for beta in betas)
-    m, v = x.average("exp_avg", update, beta1), x.average("exp_avg_sq", update * update, beta2, "squares")
+    m, v = moments(x, update, [(beta - beta**x.count) / (1 - beta**x.count) for beta in betas])
     squares = at_most(update * update, 1e38)  # One overflow is not to spoil the mean.
     x.lr /= at_least(sqrt(mean(squares / at_least(v, eps * eps))), 1)
     return m / (sqrt(v) + eps)
