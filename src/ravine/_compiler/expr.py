@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -100,15 +100,12 @@ class Expr:
     __lshift__, __rshift__ = _binary("shl"), _binary("shr")
     __lt__, __gt__ = _binary("lt", kind="bool"), _binary("lt", swap=True, kind="bool")
     __le__, __ge__ = _binary("le", kind="bool"), _binary("le", swap=True, kind="bool")
-    equals = _binary("eq", kind="bool")
+    __eq__ = _binary("eq", kind="bool")  # type: ignore[assignment]
     __hash__ = object.__hash__
     __array_ufunc__ = None  # so that NumPy's numbers leave the operation to us
 
-    def __eq__(self, other: Value) -> Expr:  # type: ignore[override]
-        return self.equals(other)
-
     def __ne__(self, other: Value) -> Expr:  # type: ignore[override]
-        return ~self.equals(other)
+        return ~(self == other)
 
     def __invert__(self) -> Expr:
         return where(self, 0, 1) > 0
@@ -166,11 +163,25 @@ def lift(value: Value, kind: Kind = "float") -> Expr:
     return Expr("const", kind=kind, value=float(value))
 
 
-def _node(op: str, args: tuple[Expr, ...], kind: Kind) -> Expr:
+def space_of(args: tuple[Expr, ...]) -> Space:
     space = Space.HOST
     for arg in args:
         space |= arg.space
-    return Expr(op, args, kind, space)
+    return space
+
+
+def reached(roots: Iterable[Expr], enters: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:
+    """The roots, and the arguments of every node that it `enters`, once each."""
+    seen, pending = set[Expr](), list(roots)
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += node.args if enters(node) else ()
+
+
+def _node(op: str, args: tuple[Expr, ...], kind: Kind) -> Expr:
+    return Expr(op, args, kind, space_of(args))
 
 
 def as_float(value: Value) -> Value:

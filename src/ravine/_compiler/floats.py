@@ -38,7 +38,7 @@ def _from_fixed(fixed: Expr, dtype: str) -> Expr:
 
 def _truncated(fixed: Expr, x: Expr, dtype: str) -> Expr:
     # Adding to a NaN's bits can carry into the sign and leave a zero. All bits set is a NaN too.
-    return _from_fixed(where(x.equals(x), fixed, -1) & -(1 << _DROPPED_BITS[dtype]), dtype)
+    return _from_fixed(where(x == x, fixed, -1) & -(1 << _DROPPED_BITS[dtype]), dtype)
 
 
 def round_to_nearest(x: Expr, dtype: str) -> Expr:

@@ -65,6 +65,9 @@ class Instruction(NamedTuple):
     value: Any = None
     plane: int = 0  # of a load
 
+    def renumbered(self, numbers: Sequence[int] | dict[int, int]) -> "Instruction":
+        return self._replace(args=tuple(numbers[arg] for arg in self.args))
+
 
 class Kernel(NamedTuple):
     operands: tuple[Operand, ...]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ravine._compiler.elementary import EXPANSIONS
-from ravine._compiler.expr import Expr, Space, Stored, load, where
+from ravine._compiler.expr import Expr, Space, Stored, load, reached, where
 from ravine._compiler.kernel import Access, Instruction, Kernel, Operand
 from ravine._compiler.trace import GRAD, WEIGHT
 
@@ -27,13 +27,8 @@ def _access(array: Space, stage: Space) -> Access:
 
 def _is_for_the_host(node: Expr) -> bool:
     """Integers wrap in a kernel as they do not on the host, so of those it gets only the leaves."""
-    pending, seen = [node], set[Expr]()
-    while pending and node.space is Space.HOST and node.op != "host":
-        if (each := pending.pop()).kind in ("int", "short"):
-            return False
-        pending += set(each.args) - seen
-        seen.update(each.args)
-    return node.space is Space.HOST
+    has_integers = (part.kind in ("int", "short") for part in reached([node]))
+    return node.space is Space.HOST and (node.op == "host" or not any(has_integers))
 
 
 def linearise(
@@ -79,7 +74,6 @@ def linearise(
     operands = tuple(Operand(a.dtype, _access(a.space, space), a.span, a.planes) for a in arrays)
     by_name = {array.name: index for array, index in arrays.items()}
     kinds = tuple(node.kind for node in scalars)
-    kernel = Kernel(
-        operands, kinds, (*instructions, *writes), precision, by_name.get(GRAD), by_name.get(WEIGHT)
-    )
+    code = *instructions, *writes
+    kernel = Kernel(operands, kinds, code, precision, by_name.get(GRAD), by_name.get(WEIGHT))
     return kernel, tuple(arrays), tuple(scalars)

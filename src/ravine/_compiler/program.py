@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
-from ravine._compiler.expr import Expr, Space, Stored
+from ravine._compiler.expr import Expr, Space, Stored, reached
 from ravine._compiler.floats import Float
 from ravine._compiler.kernel import Kernel
 from ravine._compiler.linear import Output, linearise
@@ -93,14 +93,8 @@ def _is_computed_in(node: Expr, space: Space) -> bool:
 
 def _walk(roots: Iterable[Expr], space: Space, given: Container[Expr] = ()) -> Iterator[Expr]:
     """The nodes that a stage works out or is handed, and all that its host values are made of."""
-    seen: set[Expr] = set()
-    pending = list(roots)
-    while pending:
-        if (node := pending.pop()) not in seen and node not in given:
-            seen.add(node)
-            yield node
-            if node.space is Space.HOST or _is_computed_in(node, space):
-                pending += node.args
+    nodes = reached(roots, lambda n: n not in given and (n.space is Space.HOST or _is_computed_in(n, space)))
+    return (node for node in nodes if node not in given)
 
 
 def _earliest(space: Space, ready: Level) -> Level:
@@ -145,35 +139,30 @@ class _Schedule:
             level = _earliest(value.space, max(self._ready([value], value.space), not_before))
             dtype = "bfloat16" if node.op == "call" and not node.value.state else self._dtype
             target = Stored(f"scratch {len(self.carried)}", dtype, node.space)
-            self.outputs[level, value.space].append(
-                Output("sum" if node.op == "sum" else "store", target, value)
-            )
+            output = Output("sum" if node.op == "sum" else "store", target, value)
+            self.outputs[level, value.space].append(output)
             self.carried[node] = target, _after(level)
         return self.carried[node][1]
 
     def _store_level(self, name: str, update: Level) -> Level:
         """State is written by the first pass after which none needs its old value, which saves reads."""
-        own = self._stores[name]
-        first, value = next(iter(own.items()))
+        arrays = self._stores[name]
+        first, value = next(iter(arrays.items()))
         if first.space is not Space.ELEMENTS:
             return _after(update)
-        is_exact = len(own) == 1 and first.dtype == self._dtype
+        is_exact = len(arrays) == 1 and first.dtype == self._dtype
+        read_back = {value} if is_exact else set()
 
         def reads_old(roots: Iterable[Expr], given: Container[Expr] = ()) -> bool:
-            return any(n.op == "load" and n.value in own for n in _walk(roots, Space.ELEMENTS, given))
+            return any(n.op == "load" and n.value in arrays for n in _walk(roots, Space.ELEMENTS, given))
 
         passes = {level: [out.value for out in outs] for (level, _), outs in self.outputs.items()}
         stores = [v for other, pairs in self._stores.items() if other != name for v in pairs.values()]
-        ready = self._ready(own.values(), Space.ELEMENTS)
+        ready = self._ready(arrays.values(), Space.ELEMENTS)
         for level in sorted(passes) if name != WEIGHT else ():
             later = stores + [root for after, roots in passes.items() if after > level for root in roots]
-            if (
-                ready <= level < update
-                and reads_old(passes[level])
-                and not reads_old(later, {value} if is_exact else ())
-            ):
-                if is_exact:
-                    self._read_back[value] = first, level
+            if ready <= level < update and reads_old(passes[level]) and not reads_old(later, read_back):
+                self._read_back |= dict.fromkeys(read_back, (first, level))
                 return level
         return update
 
@@ -183,23 +172,14 @@ class _Schedule:
         for level, space in sorted(self.outputs, key=lambda key: (key[0], -key[1].value)):
             outputs = self.outputs[level, space]
             made = {out.target: nodes[out.target] for out in outputs if out.target in nodes}
-            given = {
-                node: target
-                for node, (target, ready) in self.carried.items()
-                if ready <= level and not _is_computed_in(node, space)
-            }
+            ready = {node: target for node, (target, since) in self.carried.items() if since <= level}
+            given = {node: target for node, target in ready.items() if not _is_computed_in(node, space)}
             given |= {node: array for node, (array, stored) in self._read_back.items() if stored < level}
             kernel, arrays, scalars = linearise(outputs, space, self._dtype, given)
-            yield Stage(
-                level,
-                space,
-                kernel,
-                arrays,
-                scalars,
-                sums=tuple(target for target, node in made.items() if node.op == "sum"),
-                pooled=tuple(target for target, node in made.items() if node.op == "sum" and node.value),
-                transforms=tuple((target, node.value) for target, node in made.items() if node.op == "call"),
-            )
+            sums = tuple(target for target, node in made.items() if node.op == "sum")
+            pooled = tuple(target for target in sums if made[target].value)
+            transforms = tuple((target, node.value) for target, node in made.items() if node.op == "call")
+            yield Stage(level, space, kernel, arrays, scalars, sums, pooled, transforms)
 
 
 @functools.cache
@@ -210,7 +190,7 @@ def program_for(variant: Variant) -> Program:
     stores, reports = step.stores(), step.reports
     if variant.unrolled:
         unrolling = Unrolling(variant.unrolled)
-        stores = {name: unrolling.stores(own) for name, own in stores.items()}
+        stores = {name: unrolling.stores(arrays) for name, arrays in stores.items()}
         reports = {name: unrolling.plane(report) for name, report in reports.items()}
     schedule = _Schedule(stores, reports, precision(variant.weight_dtype))
     scratch = tuple(target for target, _ in schedule.carried.values())

@@ -43,8 +43,6 @@ class Options:
     """A group's options: flags and names as they are, numbers as host values."""
 
     lr: Expr
-    eps: Expr
-    betas: tuple[Expr, ...]
 
     def __init__(self, traits: Traits, source: str = "option") -> None:
         self._traits, self._source = traits, source
@@ -65,7 +63,7 @@ class Options:
         decay = host(self._source, "weight_decay", None)
         if self.decay_scaling == "lr":
             return decay
-        return decay / where(self.decay_base_lr > 0, self.decay_base_lr, where(self.lr.equals(0), 1, self.lr))
+        return decay / where(self.decay_base_lr > 0, self.decay_base_lr, where(self.lr == 0, 1, self.lr))
 
     @property
     def next(self) -> "Options":
@@ -182,7 +180,7 @@ class Trace:
 
     def _encoded(self, name: str) -> dict[Stored, Expr]:
         stored_as = self._weight_format if name == WEIGHT else self.states[name].format
-        value, own_noise = self.values[name], self._noise
+        value, rounding_noise = self.values[name], self._noise
         if roles.is_relative(stored_as):
             code, squares = self._second_moment()
             root = roles.stored_root(code, squares)
@@ -194,8 +192,8 @@ class Trace:
         elif name == second_moment(self.states) and (
             isinstance(stored_as, Powers) or any(roles.is_relative(s.format) for s in self.states.values())
         ):
-            own_noise = own_noise.unrelated()
-        return dict(zip(stored_as.arrays(name), stored_as.encode(value, own_noise), strict=True))
+            rounding_noise = rounding_noise.unrelated()
+        return dict(zip(stored_as.arrays(name), stored_as.encode(value, rounding_noise), strict=True))
 
     def report(self, name: str, term: Expr) -> None:
         """Sums a term over every weight of the optimizer, for the rule's `advance`."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from ravine._compiler.expr import Expr, Space
+from ravine._compiler.expr import Expr, Space, reached
 from ravine._compiler.floats import Float
 from ravine._compiler.roles import NEVER_NEGATIVE, Format, Role, Use
 
@@ -22,12 +22,10 @@ def second_moment(states: Mapping[str, State]) -> str | None:
 
 
 def _nodes(root: Expr, is_elementwise: bool = True) -> Iterator[Expr]:
-    seen, pending = set[Expr](), [root]
-    while pending:
-        if (node := pending.pop()) not in seen and (node.space is Space.ELEMENTS or not is_elementwise):
-            seen.add(node)
-            yield node
-            pending += node.args
+    def counts(node: Expr) -> bool:
+        return node.space is Space.ELEMENTS or not is_elementwise
+
+    return filter(counts, reached([root], counts))
 
 
 class Uses(NamedTuple):
