@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ravine._fusion.fused import fuse
+from ravine._fusion.fused import OPTIONS, fuse
 from ravine._optimizer.constructors import add_constructor, with_arguments
 from ravine._optimizer.declarations import SHARED, Option, option
 from ravine._optimizer.options import parse_text, suggest
@@ -19,9 +19,8 @@ def imported(path: str) -> type[Optimizer]:
     try:
         found = pkgutil.resolve_name(":".join(path.rsplit(".", 1)))
     except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(
-            f"Cannot import the optimizer {path}: {error}. Install its package, or check the name."
-        ) from None
+        remedy = "Install its package, or check the name."
+        raise ValueError(f"Cannot import the optimizer {path}: {error}. {remedy}") from None
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
         raise ValueError(f"{path} is not a subclass of torch.optim.Optimizer.")
     return found
@@ -46,12 +45,11 @@ def _path(name: str, value: Any) -> str:
     return path
 
 
-_FOR_FUSE = ("state_format", "weight_rounding", "max_grad_norm", "backend")
 _ARGUMENTS = {
     "optimizer": Option("", 'The import path of the class, such as "timm.optim.AdaBelief".', _path, str),
     "lr": option(None, "The learning rate, or None for the class's default.", "[0, inf)"),
     "weight_decay": option(None, "The rate of weight decay, or None for the class's default.", "[0, inf)"),
-    **{name: replace(SHARED[name], help="As in `fuse`.") for name in _FOR_FUSE},
+    **{name: replace(SHARED[name], help="As in `fuse`.") for name in OPTIONS},
 }
 
 
@@ -75,7 +73,7 @@ class Fused(Optimizer):
 
 def _initialise(shell: Any, stated: dict[str, Any]) -> None:
     params, original = stated.pop("params"), imported(path := _path("optimizer", stated.pop("optimizer", "")))
-    for_fuse = {name: stated.pop(name) for name in _FOR_FUSE if name in stated}
+    for_fuse = {name: stated.pop(name) for name in OPTIONS if name in stated}
     options = {name: x for name, x in stated.items() if not (x is None and name in _ARGUMENTS)}
     # Many classes take any keyword, and ignore those that they do not know.
     known = {

@@ -21,9 +21,9 @@ from ravine._optimizer.optimizer import RuleOptimizer
 from ravine._optimizer.settings import params_of
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
+OPTIONS = ("state_format", "weight_rounding", "max_grad_norm", "backend")
 # A group's key in a checkpoint, for the count that the rounding noise follows.
 _STEPS = "ravine_steps"
-
 
 if TYPE_CHECKING:
     _Base = Optimizer
@@ -40,63 +40,52 @@ class FusedSteps(_Base):
 
     @_torch.disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        fusion, own_step = self._fusion, clones.own_step(self._original)
+        fusion, bare_step = self._fusion, clones.bare_step(self._original)
         self._opt_called = True  # for a scheduler that was made before
         with torch.enable_grad():
             loss = closure() if closure else None
         if self._left_out:
             self._left_out.on_step(self)
 
-        def call(optimizer: Any, again: Callable[[], Any] | None = None) -> Any:
+        def call(optimizer: Any, again: Callable[[], Any] = _refuse_another_call) -> Any:
             losses = [loss.detach() if isinstance(loss, torch.Tensor) else loss]
-            first = (
-                [lambda: losses.pop() if losses else (again or _refuse_another_call)()]
-                if closure or args
-                else []
-            )
-            return own_step(optimizer, *(first if closure else [None] * len(first)), *args, **kwargs)
+            if not (closure or args):
+                return bare_step(optimizer, **kwargs)
+            replayed = (lambda: losses.pop() if losses else again()) if closure else None
+            return bare_step(optimizer, replayed, *args, **kwargs)
 
         try:
             take = fusion.prepare(self, call)
         except UnfusableError as error:
             if not fusion.has_warned:
                 fusion.has_warned = True
-                warnings.warn(
-                    f"This step runs unfused, as will any other like it: {self._original.__name__} {error}.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
+                text = f"This step runs unfused, as will any other like it: {fusion.cls.__name__} {error}."
+                warnings.warn(text, RuntimeWarning, stacklevel=2)
         else:
             take()
             return loss
         fusion.hand_back(self)
         if limit := fusion.options["max_grad_norm"]:
             torch.nn.utils.clip_grad_norm_(params_of(self), limit)
-        result = call(self, closure)
+        result = call(self, closure or _refuse_another_call)
         return loss if result is None else result
 
     def state_dict(self) -> dict[str, Any]:
         """As the original class saves it, so quantized state is decoded."""
         saved, fusion = self._original.state_dict(self), self._fusion
-        for key, param in zip(
-            (key for group in saved["param_groups"] for key in group["params"]), params_of(self), strict=True
-        ):
-            if key in saved["state"]:
-                saved["state"][key] = {
-                    name: fusion.as_theirs(name, value, param) for name, value in saved["state"][key].items()
-                }
+        keys, states = [key for group in saved["param_groups"] for key in group["params"]], saved["state"]
+        for key, param in zip(keys, params_of(self), strict=True):
+            if key in states:
+                states[key] = fusion.as_theirs(states[key], param)
         if fusion.rounds(self):
-            saved["param_groups"] = [
-                group | {_STEPS: int(fusion.store.clock.steps)} for group in saved["param_groups"]
-            ]
+            steps = {_STEPS: int(fusion.store.clock.steps)}
+            saved["param_groups"] = [group | steps for group in saved["param_groups"]]
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._original.load_state_dict(self, state_dict)
-        self._fusion.store.clock.steps = (
-            max([int(group.pop(_STEPS, 0)) for group in self.param_groups], default=0)
-            or self._fusion.store.clock.steps
-        )
+        if steps := max([int(group.pop(_STEPS, 0)) for group in self.param_groups], default=0):
+            self._fusion.store.clock.steps = steps
 
     def effective_lr(self) -> list[float]:
         return [float(group.get("lr") or 0.0) for group in self.param_groups]
@@ -104,12 +93,8 @@ class FusedSteps(_Base):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         fusion = self._fusion
         fusion.hand_back(self)
-        return _restored, (
-            self._original,
-            self.__getstate__() | clones.attributes(self),
-            fusion.options,
-            fusion.roles,
-        )
+        state = self.__getstate__() | clones.attributes(self)
+        return _restored, (self._original, state, fusion.options, fusion.roles)
 
 
 def _refuse_another_call() -> None:
@@ -119,10 +104,8 @@ def _refuse_another_call() -> None:
 def _on_plain_state(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(self: FusedSteps, *args: Any, **kwargs: Any) -> Any:
-        is_in_mode = method.__name__ in ("train", "eval") and all(
-            group.get("train_mode") is (method.__name__ == "train") for group in self.param_groups
-        )
-        if not is_in_mode:  # Trainers call train() before every step.
+        mode = {"train": True, "eval": False}.get(method.__name__)  # Trainers call train() before every step.
+        if mode is None or any(group.get("train_mode") is not mode for group in self.param_groups):
             self._fusion.hand_back(self)
         return method(self, *args, **kwargs)
 
@@ -132,20 +115,16 @@ def _on_plain_state(method: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def _class_for(cls: type[Optimizer]) -> type[Optimizer]:
     """It has the original's name, since trainers file state under that and choose what to call by it."""
-    own = (name for name in dir(cls) if not name.startswith("_") and not hasattr(Optimizer, name))
-    methods = {
-        name: _on_plain_state(method)
-        for name in own
-        if inspect.isfunction(method := inspect.getattr_static(cls, name))
-    }
+    added = (name for name in dir(cls) if not name.startswith("_") and not hasattr(Optimizer, name))
+    members = {name: inspect.getattr_static(cls, name) for name in added}
+    methods = {name: _on_plain_state(value) for name, value in members.items() if inspect.isfunction(value)}
     methods |= {name: method for name, method in vars(FusedSteps).items() if inspect.isfunction(method)}
     names = {"__qualname__": f"fuse.<locals>.{cls.__name__}", "__doc__": cls.__doc__}
     # Python only lets an object change to a class whose first base gives the same memory layout.
     return type(cls.__name__, (cls, FusedSteps), methods | names | {"_original": cls})
 
 
-def _install(optimizer: Any, options: Mapping[str, Any], roles: Mapping[str, Role]) -> None:
-    cls: Any = optimizer._original if isinstance(optimizer, FusedSteps) else type(optimizer)
+def _install(optimizer: Any, cls: Any, options: Mapping[str, Any], roles: Mapping[str, Role]) -> None:
     optimizer.__class__, optimizer._fusion = _class_for(cls), Fusion(cls, options, roles)
     _torch.rewrap_step(optimizer)
 
@@ -155,7 +134,7 @@ def _restored(
 ) -> Optimizer:
     optimizer = object.__new__(cls)
     optimizer.__setstate__(state)
-    _install(optimizer, options, roles)
+    _install(optimizer, cls, options, roles)
     return optimizer
 
 
@@ -188,20 +167,13 @@ def fuse(
         >>> isinstance(optimizer, torch.optim.Rprop)
         True
     """
-    if not isinstance(optimizer, Optimizer) or isinstance(optimizer, RuleOptimizer):
-        remedy = (
-            "It is fused already: pass the options to its constructor."
-            if isinstance(optimizer, RuleOptimizer)
-            else "Build it first."
-        )
-        raise TypeError(f"fuse takes another package's optimizer, not {type(optimizer).__name__}. {remedy}")
-    given = {
-        "state_format": state_format,
-        "weight_rounding": weight_rounding,
-        "max_grad_norm": max_grad_norm,
-        "backend": backend,
-    }
-    options = {name: SHARED[name].parse(name, value) for name, value in given.items()}
+    refusal = f"fuse takes another package's optimizer, not {type(optimizer).__name__}."
+    if isinstance(optimizer, RuleOptimizer):
+        raise TypeError(f"{refusal} It is fused already: pass the options to its constructor.")
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"{refusal} Build it first.")
+    given = zip(OPTIONS, (state_format, weight_rounding, max_grad_norm, backend), strict=True)
+    options = {name: SHARED[name].parse(name, value) for name, value in given}
     if options["weight_rounding"] == "compensated":
         raise ValueError(
             'The original\'s checkpoint has no place for weight_rounding="compensated". Use "stochastic".'
@@ -214,8 +186,7 @@ def fuse(
     except UnfusableError as error:
         raise ValueError(f"Cannot fuse {cls.__name__}: it {error}. Use it as it is.") from None
     if not roles and options["state_format"] in ("bf16", "8bit", "4bit"):
-        warnings.warn(
-            f"No state of {cls.__name__} is plainly an average, so all of it stays in fp32.", stacklevel=2
-        )
-    _install(optimizer, options, roles)
+        text = f"No state of {cls.__name__} is plainly an average, so all of it stays in fp32."
+        warnings.warn(text, stacklevel=2)
+    _install(optimizer, cls, options, roles)
     return optimizer

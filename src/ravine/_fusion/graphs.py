@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ravine._compiler import functions
-from ravine._compiler.expr import Expr, Space, as_float, lift
+from ravine._compiler.expr import Expr, Space, as_float, lift, space_of
 from ravine._compiler.roles import Role
 from ravine._compiler.trace import GRAD, WEIGHT, Options, Trace
 
@@ -25,6 +25,10 @@ class Graph(NamedTuple):
 
 def named_input(name: str) -> Expr:
     return Expr("input", value=name, space=Space.ELEMENTS)
+
+
+def is_input(node: Expr, name: str) -> bool:
+    return node.op == "input" and bool(node.value == name)
 
 
 def graph_of(
@@ -69,21 +73,17 @@ def replay(x: Trace, options: Options) -> Expr:
     roles: dict[str, Role] = dict(options.roles)
     inputs = {WEIGHT: x.weight, GRAD: x.grad}
     for name, space in graph.states:
-        key = key_of(name)
-        inputs[key] = (
-            x.state(key, roles.get(name, Role.EXACT)) if space is Space.ELEMENTS else x.statistic(key, space)
-        )
+        key, role = key_of(name), roles.get(name, Role.EXACT)
+        inputs[key] = x.state(key, role) if space is Space.ELEMENTS else x.statistic(key, space)
     numbers, values = options.numbers, list[Expr]()
     for op, places, kind, value in graph.nodes:
-        args, space = tuple(values[place] for place in places), Space.HOST
-        for arg in args:
-            space |= arg.space
+        args = tuple(values[place] for place in places)
         if op == "total":
             values.append(_total(args[0], *value))
         elif op in ("input", "number"):
             values.append(inputs[value] if op == "input" else numbers[value])
         else:
-            values.append(Expr(op, args, kind, space, float(value) if op == "const" else value))
+            values.append(Expr(op, args, kind, space_of(args), float(value) if op == "const" else value))
     for name, place in graph.stores:
         x.store(key_of(name), lift(as_float(values[place])))
     return values[graph.weight]

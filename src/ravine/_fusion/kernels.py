@@ -70,16 +70,11 @@ class Fusion:
             key = self._graphs[alike.graph] = _key(alike.graph)
             self.roles = still_hold(self.roles, alike.graph, alike.numbers)
         if self._finds_roles:
-            self.found_roles = still_hold(self.found_roles, alike.graph, alike.numbers) | roles_of(
-                alike.graph, alike.numbers
-            )
+            held = still_hold(self.found_roles, alike.graph, alike.numbers)
+            self.found_roles = held | roles_of(alike.graph, alike.numbers)
         options = self.options | {"max_grad_norm": self.options["max_grad_norm"] and Varying()}
-        return (
-            *options.items(),
-            ("graph", key),
-            ("roles", tuple(self.roles.items())),
-            ("numbers", Varying(len(alike.numbers))),
-        )
+        options |= {"graph": key, "roles": tuple(self.roles.items()), "numbers": Varying(len(alike.numbers))}
+        return tuple(options.items())
 
     def _layout(self, param: Tensor, traits: Traits) -> Layout:
         if (key := (traits, param.shape, param.dtype)) not in self._layouts:
@@ -92,67 +87,52 @@ class Fusion:
     def prepare(self, optimizer: Optimizer, call: Callable[[Any], Any]) -> Callable[[], None]:
         """Gives what takes the step. Raises UnfusableError, before anything has changed, if nothing can."""
         sets, clone, shown = trace(optimizer, self.cls, self.known, call)
-        stepping = [each for each in sets if each.graph]
-        traits = list(map(self._traits, stepping))
-        layouts = {
-            each: self._layout(each.params[0], path) for each, path in zip(stepping, traits, strict=True)
-        }
-        return functools.partial(self._step, optimizer, sets, clone, shown, traits, layouts)
+        traits = {alike: self._traits(alike) for alike in sets if alike.graph}
+        layouts = {alike: self._layout(alike.params[0], path) for alike, path in traits.items()}
 
-    def _step(
-        self,
-        optimizer: Optimizer,
-        sets: list[Alike],
-        clone: Optimizer,
-        shown: Known,
-        traits: list[Traits],
-        layouts: Mapping[Alike, Layout],
-    ) -> None:
-        known = self.known | shown
-        for each, layout in layouts.items():
-            for param in each.params:
-                self._take(param, optimizer.state.get(param, {}), layout, known)
-        params, counts = (
-            [param for each in layouts for param in each.params],
-            [len(each.params) for each in layouts],
-        )
-        if (counts, traits) != self._batch[1:3] or list(map(id, params)) != list(map(id, self._batch.params)):
-            self._batch = Batch(params, counts, traits, False)
-        groups = {
-            index: _Numbers(each.numbers, self.options["max_grad_norm"]) for index, each in enumerate(layouts)
-        }
-        if not self.store.clock.steps:
-            self.store.clock.start(params)
-        plan, gathered = self.planner.prepare(optimizer, self._batch, self.store)
-        with DeferredInterrupts(), np.errstate(all="ignore"):
-            (step := PlannedStep(plan, gathered, groups, self.store.clock.now())).begin()
-            step.finish({})
-            self.store.clock.tick()
-            self.known = known
-            clones.adopt_settings(optimizer, clone)
-            for each in sets:
-                for param in each.params if each.state else ():
-                    self._show(param, optimizer.state[param], each.state)
+        def take_step() -> None:
+            known, limit = self.known | shown, self.options["max_grad_norm"]
+            for alike, layout in layouts.items():
+                for param in alike.params:
+                    self._take(param, optimizer.state.get(param, {}), layout, known)
+            batch = self._batch_for(traits)
+            groups = {index: _Numbers(alike.numbers, limit) for index, alike in enumerate(traits)}
+            if not self.store.clock.steps:
+                self.store.clock.start(batch.params)
+            plan, gathered = self.planner.prepare(optimizer, batch, self.store)
+            with DeferredInterrupts(), np.errstate(all="ignore"):
+                (step := PlannedStep(plan, gathered, groups, self.store.clock.now())).begin()
+                step.finish({})
+                self.store.clock.tick()
+                self.known = known
+                clones.adopt_settings(optimizer, clone)
+                for alike in sets:
+                    for param in alike.params if alike.state else ():
+                        self._show(param, optimizer.state[param], alike.state)
+
+        return take_step
+
+    def _batch_for(self, traits: Mapping[Alike, Traits]) -> Batch:
+        params = [param for alike in traits for param in alike.params]
+        batch = Batch(params, [len(alike.params) for alike in traits], list(traits.values()), False)
+        if batch[1:3] != self._batch[1:3] or list(map(id, params)) != list(map(id, self._batch.params)):
+            self._batch = batch
+        return self._batch
 
     def _take(self, param: Tensor, theirs: Mapping[str, Any], layout: Layout, known: Known) -> None:
         """Hands the store the tensors that it has not made itself: loaded, edited or from a plain step."""
-        state, shown = (
-            self.store.states.setdefault(param, {"step": Count(0)}),
-            self._shown.setdefault(param, {}),
-        )
+        state = self.store.states.setdefault(param, {"step": Count(0)})
+        shown = self._shown.setdefault(param, {})
         for name in shown.keys() - theirs.keys():
             del shown[name]
             state.pop(key_of(name), None)
         for name, value in theirs.items():
-            if (
-                is_for_kernels(name, value, param, known)
-                and (name not in shown or shown[name][1] is not value)
-                and (key := key_of(name)) in layout.states
-            ):
+            is_new = name not in shown or shown[name][1] is not value
+            if is_new and is_for_kernels(name, value, param, known) and key_of(name) in layout.states:
+                key = key_of(name)
                 array = layout.states[key].format.arrays(key)[0]._replace(dtype="float32")
-                state[key] = (value if value.is_floating_point() else value.float()).reshape(
-                    layout.array_shape(array, layout.shape)
-                )
+                shape = layout.array_shape(array, layout.shape)
+                state[key] = (value if value.is_floating_point() else value.float()).reshape(shape)
 
     def _show(self, param: Tensor, theirs: dict[str, Any], traced: Mapping[str, Any]) -> None:
         state, shown = self.store.states.get(param, {}), self._shown.get(param, {})
@@ -168,12 +148,13 @@ class Fusion:
                     shown[name] = kept, kept if stays else kept.reshape(value.shape)
                 theirs[name] = shown[name][1]
 
-    def as_theirs(self, name: str, value: Any, param: Tensor) -> Any:
-        """A state as the optimizer's own code would hold it."""
-        if (
-            not is_for_kernels(name, value, param, self.known)
-            or (found := self.known.get((name, tuple(param.shape)))) is None
-        ):
+    def as_theirs(self, state: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
+        """A parameter's state as the optimizer's own code would hold it."""
+        return {name: self._as_made(name, value, param) for name, value in state.items()}
+
+    def _as_made(self, name: str, value: Any, param: Tensor) -> Any:
+        found = self.known.get((name, tuple(param.shape)))
+        if found is None or not is_for_kernels(name, value, param, self.known):
             return value
         is_quantized = isinstance(sharding.local(value), QuantizedTensor)
         _, dtype, shape = found
@@ -183,12 +164,11 @@ class Fusion:
 
     def rounds(self, optimizer: Optimizer) -> bool:
         """Whether any rounding is stochastic."""
-        return self.options["state_format"] in ("bf16", "8bit", "4bit") or any(
-            param.dtype.itemsize == 2 for param in params_of(optimizer)
-        )
+        has_16_bit_weights = any(param.dtype.itemsize == 2 for param in params_of(optimizer))
+        return has_16_bit_weights or self.options["state_format"] in ("bf16", "8bit", "4bit")
 
     def hand_back(self, optimizer: Optimizer) -> None:
         """Before the optimizer's own code works on its state."""
         for param, state in optimizer.state.items():
             if isinstance(param, Tensor):
-                state.update({name: self.as_theirs(name, value, param) for name, value in state.items()})
+                state.update(self.as_theirs(state, param))

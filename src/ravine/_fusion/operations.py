@@ -32,9 +32,8 @@ def _clamp(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
 
 
 def _nan_to_num(x: Expr, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Expr:
-    x = where(
-        x == math.inf, _LARGEST if posinf is None else posinf, where(x == x, x, 0 if nan is None else nan)
-    )
+    without_nan = where(x == x, x, 0 if nan is None else nan)
+    x = where(x == math.inf, _LARGEST if posinf is None else posinf, without_nan)
     return where(x == -math.inf, -_LARGEST if neginf is None else neginf, x)
 
 

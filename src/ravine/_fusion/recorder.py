@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,25 +16,13 @@ from ravine._compiler.functions import sqrt
 from ravine._fusion.operations import CONDITIONS, ELEMENT_WISE, truth
 from ravine._fusion.standins import Cell, Dims, Owner, Stack, StandIn, UnfusableError
 
-_VIEWS = {
-    "view",
-    "_unsafe_view",
-    "_reshape_alias",
-    "unsqueeze",
-    "squeeze",
-    "detach",
-    "alias",
-    "t",
-    "transpose",
-    "permute",
-}
+_RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "unsqueeze", "squeeze"}
+_VIEWS = _RESHAPES | {"detach", "alias", "t", "transpose", "permute"}
 _FILLED = {"zeros": 0.0, "empty": 0.0, "empty_strided": 0.0, "ones": 1.0, "full": None}
-_FOREACH_NAMES = {"norm": "linalg_vector_norm"} | {
-    f"{name}{suffix}": f"{clamp}{suffix}"
-    for name, clamp in (("maximum", "clamp_min"), ("minimum", "clamp_max"))
-    for suffix in ("", "_")
-}
+_CLAMPS = {"maximum": "clamp_min", "minimum": "clamp_max", "maximum_": "clamp_min_", "minimum_": "clamp_max_"}
+_FOREACH_NAMES = _CLAMPS | {"norm": "linalg_vector_norm"}
 _REDUCTIONS = {"sum", "mean", "linalg_vector_norm", "norm", "var", "std"}
+_CONSTANT_POWERS = (-2, -1, -0.5, 0.25, 0.5, 1, 1.5, 2, 3, 4)
 
 
 def number(value: float) -> Expr:
@@ -59,17 +48,15 @@ class Recorder(_torch.DispatchMode):
             return self._each(name.removeprefix("_foreach_"), args, kwargs)
         if self._promoted:
             args, kwargs = _torch.tree_map(self.current, (args, kwargs))
-        flat = [
-            item for each in (*args, *kwargs.values()) for item in (each if type(each) is list else [each])
-        ]
-        if any(isinstance(each, Stack) for each in flat):
+        flat = [item for arg in (*args, *kwargs.values()) for item in (arg if type(arg) is list else [arg])]
+        if any(isinstance(item, Stack) for item in flat):
             return self._on_items(name, func, args, kwargs)
-        if any(isinstance(each, StandIn) for each in flat):
+        if any(isinstance(item, StandIn) for item in flat):
             return self._record(name, func, args, dict(kwargs))
         if name in _FILLED and math.prod(args[0]) != 1:
-            return self._filled(
-                name, args, kwargs, args[0], torch.get_default_dtype(), torch.device("cpu"), None
-            )
+            dtype = kwargs.get("dtype") or torch.get_default_dtype()
+            device = kwargs.get("device") or torch.device("cpu")
+            return StandIn(Cell(self._filling(name, args)), args[0], dtype, device)
         return func(*args, **kwargs)
 
     def _each(self, name: str, args: Any, kwargs: Any) -> Any:
@@ -77,19 +64,16 @@ class Recorder(_torch.DispatchMode):
         count, results = next(len(each) for each in args if isinstance(each, list)), []
         with self:
             for index in range(count):
-                own = [each[index] if isinstance(each, list) else each for each in args]
-                factor = {"value": own.pop()} if name.startswith("addc") and len(own) == 4 else {}
-                results.append(function(*own, **factor, **kwargs))
+                items = [arg[index] if isinstance(arg, list) else arg for arg in args]
+                factor = {"value": items.pop()} if name.startswith("addc") and len(items) == 4 else {}
+                results.append(function(*items, **factor, **kwargs))
         return None if name.endswith("_") else results
 
     def _stack(self, tensors: Sequence[Tensor]) -> Stack:
         """It copies, as torch does."""
         if any(each.numel() != 1 for each in tensors):
             raise UnfusableError("joins tensors")
-        cells = (
-            replace(each.cell) if isinstance(each, StandIn) else Cell(self._value(each), None, None)
-            for each in tensors
-        )
+        cells = (replace(x.cell) if isinstance(x, StandIn) else Cell(self._value(x)) for x in tensors)
         return Stack.of([StandIn(cell, (), tensors[0].dtype, tensors[0].device) for cell in cells])
 
     def _on_items(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -117,27 +101,12 @@ class Recorder(_torch.DispatchMode):
             return each.items[index] if isinstance(each, Stack) else each
 
         both = _torch.tree_map(spread, (args, kwargs))
-        own = (_torch.tree_map(functools.partial(item, index), both) for index in range(count))
-        results = [self._record(name, func, *each) for each in own]
+        calls = (_torch.tree_map(functools.partial(item, index), both) for index in range(count))
+        results = [self._record(name, func, *arguments) for arguments in calls]
         return Stack.of(results) if target is None else target
 
-    def _filled(
-        self,
-        name: str,
-        args: Any,
-        kwargs: Any,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        device: torch.device,
-        like: Cell | None,
-    ) -> StandIn:
-        value = _FILLED[name]
-        cell = Cell(
-            self._value(args[-1]) if value is None else lift(value),
-            like.owner if like else None,
-            like.dims if like else None,
-        )
-        return StandIn(cell, shape, kwargs.get("dtype") or dtype, kwargs.get("device") or device)
+    def _filling(self, name: str, args: Any) -> Any:
+        return self._value(args[-1]) if (value := _FILLED[name]) is None else lift(value)
 
     def _value(self, x: Any) -> Any:
         if isinstance(x, StandIn):
@@ -155,22 +124,13 @@ class Recorder(_torch.DispatchMode):
         if name == "_local_scalar_dense":
             raise UnfusableError("reads a tensor's value on the host")
         if (kind := name.removeprefix("new_").removesuffix("_like")) in _FILLED:
+            dtype, device = kwargs.get("dtype") or first.dtype, kwargs.get("device") or first.device
+            if name.endswith("_like"):
+                cell = replace(first.cell, value=self._filling(kind, args))
+                return StandIn(cell, first.shape, dtype, device)
             if name.startswith("new_") and math.prod(args[1]) == 1:  # perhaps a count, to be read on the host
-                return torch.full(
-                    args[1],
-                    args[2] if kind == "full" else _FILLED[kind] or 0,
-                    dtype=kwargs.get("dtype") or first.dtype,
-                )
-            is_like = name.endswith("_like")
-            return self._filled(
-                kind,
-                args,
-                kwargs,
-                first.shape if is_like else args[1],
-                first.dtype,
-                first.device,
-                first.cell if is_like else None,
-            )
+                return torch.full(args[1], args[2] if kind == "full" else _FILLED[kind] or 0, dtype=dtype)
+            return StandIn(Cell(self._filling(kind, args)), args[1], dtype, device)
         result = self._result(name, func, args, kwargs)
         return result if target is None else self._write(target, result)
 
@@ -179,18 +139,14 @@ class Recorder(_torch.DispatchMode):
         if name in ("clone", "_to_copy"):
             return self._cast(first, kwargs.get("dtype") or first.dtype)
         if name in _REDUCTIONS:
-            stated = (
-                dict(zip((each.name for each in _torch.schema_of(func).arguments), args, strict=False))
-                | kwargs
-            )
-            return self._reduction(name, first, stated)
+            names = (argument.name for argument in _torch.schema_of(func).arguments)
+            return self._reduction(name, first, dict(zip(names, args, strict=False)) | kwargs)
         if name in ("stack", "cat") and all(each.ndim == (name == "cat") for each in first):
             return self._stack(first)
         if name == "expand":
             shape = func(torch.empty(first.shape, device="meta"), *args[1:]).shape
-            return StandIn(
-                Cell(first.cell.value, *_together([first], shape)), shape, first.dtype, first.device
-            )
+            cell = Cell(first.cell.value, *_together([first], shape))
+            return StandIn(cell, shape, first.dtype, first.device)
         if name in ("dot", "vdot"):
             return self._reduction("sum", self._element_wise("mul", args, {}), {})
         if name in ("mm", "bmm") and first.shape[-1] == 1:
@@ -207,38 +163,28 @@ class Recorder(_torch.DispatchMode):
         return StandIn(Cell(value, x.cell.owner, x.cell.dims), x.shape, dtype, x.device)
 
     def _view(self, name: str, func: Any, args: Any) -> StandIn:
-        x = args[0]
+        x: StandIn = args[0]
         if name in ("detach", "alias"):
-            return x.viewed(x.shape)  # type: ignore[no-any-return]
+            return x.viewed(x.shape)
         view = func(torch.empty(x.shape, device="meta"), *args[1:])
         if not view.is_contiguous():
             raise UnfusableError("transposes a tensor")
         if x.cell.dims is None and x.cell.owner:
             x.cell.dims = x.cell.owner.dims_of(x.shape)
-        return x.viewed(view.shape)  # type: ignore[no-any-return]
+        return x.viewed(view.shape)
 
     def _element_wise(self, name: str, args: Any, kwargs: dict[str, Any]) -> StandIn:
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, StandIn)]
         values = list(map(self._value, args))
-        if (
-            name == "pow"
-            and isinstance(args[1], int | float)
-            and args[1] in (-2, -1, -0.5, 0.25, 0.5, 1, 1.5, 2, 3, 4)
-        ):
+        if name == "pow" and isinstance(args[1], int | float) and args[1] in _CONSTANT_POWERS:
             values[1] = lift(args[1])
         value = ELEMENT_WISE[name](*values, **{key: self._value(each) for key, each in kwargs.items()})
-        shapes = [each.shape for each in args if isinstance(each, Tensor)]
-        shape = shapes[0] if shapes.count(shapes[0]) == len(shapes) else _broadcast(shapes)
-        floats = (
-            each.dtype
-            for each in sorted(tensors, key=lambda each: (not each.ndim, -each.dtype.itemsize))
-            if each.dtype.is_floating_point
-        )
-        if (
-            all(each.dtype is torch.bool for each in args if isinstance(each, Tensor))
-            and name in ("add", "mul")
-            and len(tensors) == 2
-        ):
+        operands = [arg for arg in args if isinstance(arg, Tensor)]
+        shapes = [operand.shape for operand in operands]
+        shape = shapes[0] if shapes.count(shapes[0]) == len(shapes) else np.broadcast_shapes(*shapes)
+        by_precedence = sorted(tensors, key=lambda tensor: (not tensor.ndim, -tensor.dtype.itemsize))
+        floats = (tensor.dtype for tensor in by_precedence if tensor.dtype.is_floating_point)
+        if name in ("add", "mul") and len(tensors) == 2 and all(x.dtype is torch.bool for x in operands):
             value = truth(value)
         dtype = torch.bool if name in CONDITIONS or value.kind == "bool" else next(floats, torch.float32)
         return StandIn(Cell(value, *_together(tensors, shape)), shape, dtype, tensors[0].device)
@@ -257,33 +203,20 @@ class Recorder(_torch.DispatchMode):
         if owner is None or dims is None:
             raise UnfusableError(f"takes the {name} of a tensor that belongs to no parameter")
         summed = {dim % max(x.ndim, 1) for dim in stated.get("dim") or range(x.ndim)}
-        kept = tuple(
-            each
-            for dim, own in enumerate(Cell(x.cell.value, owner, dims).spread(x.shape))
-            if dim not in summed
-            for each in own
-        )
+        spread = Cell(x.cell.value, owner, dims).spread(x.shape)
+        kept = tuple(dim for place, covered in enumerate(spread) if place not in summed for dim in covered)
         count = math.prod(size for dim, size in enumerate(x.shape) if dim in summed)
 
         def total(value: Expr) -> Expr:
-            return (
-                value
-                if kept == dims
-                else Expr("total", (value,), value=(owner.space(dims), owner.space(kept)), space=Space.TENSOR)
-            )
+            if kept == dims:
+                return value
+            return Expr("total", (value,), value=(owner.space(dims), owner.space(kept)), space=Space.TENSOR)
 
         value = _reduced(name, lift(as_float(x.cell.value)), total, count, stated)
-        shape = [
-            1 if dim in summed else size
-            for dim, size in enumerate(x.shape)
-            if stated.get("keepdim") or dim not in summed
-        ]
-        return StandIn(
-            Cell(value, owner, kept),
-            shape,
-            stated.get("dtype") or (x.dtype if x.dtype.is_floating_point else torch.float32),
-            x.device,
-        )
+        left = [dim for dim in range(x.ndim) if stated.get("keepdim") or dim not in summed]
+        shape = [1 if dim in summed else x.shape[dim] for dim in left]
+        dtype = stated.get("dtype") or (x.dtype if x.dtype.is_floating_point else torch.float32)
+        return StandIn(Cell(value, owner, kept), shape, dtype, x.device)
 
 
 def _reduced(name: str, x: Expr, total: Callable[[Expr], Expr], count: int, stated: dict[str, Any]) -> Expr:
@@ -291,9 +224,8 @@ def _reduced(name: str, x: Expr, total: Callable[[Expr], Expr], count: int, stat
         return total(x) if name == "sum" else total(x) / number(count)
     if name in ("var", "std"):
         correction = stated.get("correction", stated.get("unbiased"))
-        variance = total((x - total(x) / number(count)) ** 2) / number(
-            count - (1 if correction is None else correction)
-        )
+        freedom = count - (1 if correction is None else correction)
+        variance = total((x - total(x) / number(count)) ** 2) / number(freedom)
         return variance if name == "var" else sqrt(variance)
     order: float | None = stated.get("ord", stated.get("p"))
     if order is None or order == 2:
@@ -301,12 +233,6 @@ def _reduced(name: str, x: Expr, total: Callable[[Expr], Expr], count: int, stat
     if not 0 < order < math.inf:
         raise UnfusableError(f"takes a norm of order {order}")
     return total(abs(x) ** order) ** (1 / order)
-
-
-def _broadcast(shapes: Sequence[Sequence[int]]) -> list[int]:
-    ndim = max(map(len, shapes))
-    columns = zip(*([1] * (ndim - len(shape)) + list(shape) for shape in shapes), strict=True)
-    return [next((size for size in sizes if size != 1), 1) for sizes in columns]
 
 
 def _together(tensors: Sequence[StandIn], shape: Sequence[int]) -> tuple[Owner | None, Dims]:
@@ -320,14 +246,14 @@ def _together(tensors: Sequence[StandIn], shape: Sequence[int]) -> tuple[Owner |
     if known and all(each.cell.dims == known[0].cell.dims and each.shape == tuple(shape) for each in known):
         return owner, known[0].cell.dims
     covered: list[tuple[int, ...]] = [()] * len(shape)
-    for each in known:
-        for place, own in enumerate(each.cell.spread(each.shape), len(shape) - each.ndim):
-            if own and covered[place] not in ((), own):
+    for tensor in known:
+        for place, run in enumerate(tensor.cell.spread(tensor.shape), len(shape) - tensor.ndim):
+            if run and covered[place] not in ((), run):
                 raise UnfusableError("combines a tensor's rows with its columns")
-            covered[place] = own or covered[place]
-    if any(size != 1 and not own for size, own in zip(shape, covered, strict=True)):
+            covered[place] = run or covered[place]
+    if any(size != 1 and not run for size, run in zip(shape, covered, strict=True)):
         return owner, owner.dims_of(shape)
-    dims = tuple(dim for own in covered for dim in own)
+    dims = tuple(dim for run in covered for dim in run)
     if list(dims) != sorted(set(dims)):
         raise UnfusableError("transposes a tensor")
     return owner, dims

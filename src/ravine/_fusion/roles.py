@@ -21,13 +21,12 @@ class _Facts:
             known = [self.numbers[arg] for arg in args]
             if op in _ARITHMETIC and None not in known and (op != "div" or known[1]):
                 self.numbers.append(_ARITHMETIC[op](*known))  # type: ignore[arg-type]
+            elif op == "number":
+                self.numbers.append(numbers[value])
             else:
-                self.numbers.append(
-                    numbers[value] if op == "number" else float(value) if op == "const" else None
-                )
-            self.inputs.append(
-                frozenset([value] if op == "input" else ()).union(*(self.inputs[arg] for arg in args))
-            )
+                self.numbers.append(float(value) if op == "const" else None)
+            named = frozenset([value] if op == "input" else ())
+            self.inputs.append(named.union(*(self.inputs[arg] for arg in args)))
 
     def factor(self, place: int, name: str) -> float:
         """By which the input enters. NaN if it does so in any other way than as a multiple."""
@@ -36,17 +35,17 @@ class _Facts:
             return float(name in self.inputs[place])
         if op in ("add", "sub"):
             return _ARITHMETIC[op](self.factor(args[0], name), self.factor(args[1], name))
-        for own, other in (args, args[::-1]) if op == "mul" else [args] if op == "div" else ():
+        for term, other in (args, args[::-1]) if op == "mul" else [args] if op == "div" else ():
             if (scale := self.numbers[other]) is not None and (scale or op == "mul"):
-                return _ARITHMETIC[op](self.factor(own, name), scale)
+                return _ARITHMETIC[op](self.factor(term, name), scale)
         return math.nan
 
     def _unscaled(self, place: int) -> tuple[int, bool]:
         """Without its factors that are numbers, and whether those leave its sign alone."""
         op, args, *_ = self.nodes[place]
-        for own, other in (args, args[::-1]) if op == "mul" else ():
+        for term, other in (args, args[::-1]) if op == "mul" else ():
             if (scale := self.numbers[other]) is not None:
-                inner, keeps_sign = self._unscaled(own)
+                inner, keeps_sign = self._unscaled(term)
                 return inner, keeps_sign == (scale >= 0)
         return place, True
 
@@ -54,7 +53,7 @@ class _Facts:
         op, args, _, value = self.nodes[place]
         if (known := self.numbers[place]) is not None:
             return known >= 0
-        if op == "mul" and (left := self._unscaled(args[0])) == self._unscaled(args[1]) and left:
+        if op == "mul" and self._unscaled(args[0]) == self._unscaled(args[1]):
             return True
         if op in ("add", "mul", "div", "total", "where"):
             return all(self.is_never_negative(arg, squares) for arg in args[op == "where" :])
@@ -76,35 +75,21 @@ def roles_of(graph: Graph, numbers: Sequence[float]) -> dict[str, Role]:
             is_squares = facts.is_never_negative(place, {key})
             roles[name] = Role.SQUARES if is_squares else Role.SLOW_AVERAGE if decay > _SLOW else Role.AVERAGE
     squares = {key_of(name) for name, role in roles.items() if role is Role.SQUARES}
+    exact: set[str] = set()
     for name, place in graph.stores:  # A running maximum would keep every upward rounding.
         if graph.nodes[place].op == "where" and key_of(name) in facts.inputs[place]:
-            roles = {
-                other: role
-                for other, role in roles.items()
-                if key_of(other) not in squares & facts.inputs[place]
-            }
-    for op, args, *_ in graph.nodes:  # The root of a difference, such as a variance, needs both sides exact.
-        if (
-            op == "sqrt"
-            and graph.nodes[args[0]].op in ("add", "sub")
-            and not facts.is_never_negative(args[0], squares)
-        ):
-            linear = any(facts.factor(args[0], key) > 0 for key in squares)
-            roles = {
-                other: role
-                for other, role in roles.items()
-                if not (linear and key_of(other) in facts.inputs[args[0]])
-            }
-    return roles
+            exact |= squares & facts.inputs[place]
+    # The root of a difference, such as a variance, needs both sides exact.
+    for place in (node.args[0] for node in graph.nodes if node.op == "sqrt"):
+        may_cancel = graph.nodes[place].op in ("add", "sub") and not facts.is_never_negative(place, squares)
+        if may_cancel and any(facts.factor(place, key) > 0 for key in squares):
+            exact |= facts.inputs[place]
+    return {name: role for name, role in roles.items() if key_of(name) not in exact}
 
 
 def still_hold(roles: dict[str, Role], graph: Graph, numbers: Sequence[float]) -> dict[str, Role]:
     """Without the squares that this path may make negative."""
-    facts, stores = _Facts(graph, numbers), dict(graph.stores)
-    return {
-        name: role
-        for name, role in roles.items()
-        if role is not Role.SQUARES
-        or name not in stores
-        or facts.is_never_negative(stores[name], {key_of(name)})
-    }
+    facts = _Facts(graph, numbers)
+    squares = {name: place for name, place in graph.stores if roles.get(name) is Role.SQUARES}
+    signed = {name for name, place in squares.items() if not facts.is_never_negative(place, {key_of(name)})}
+    return {name: role for name, role in roles.items() if name not in signed}

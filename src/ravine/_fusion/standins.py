@@ -29,14 +29,14 @@ class Owner:
     def dims(self) -> tuple[int, ...]:
         return tuple(dim for dim, size in enumerate(self.shape) if size != 1)
 
+    def size(self, dims: Sequence[int]) -> int:
+        return math.prod(self.shape[dim] for dim in dims)
+
     def _spaces(self) -> dict[tuple[int, ...], Space]:
         row, column = len(self.shape) - 2, len(self.shape) - 1
-        dropped = (
-            {Space.MATRICES: (row, column), Space.COLUMNS: (row,), Space.ROWS: (column,)} if row >= 0 else {}
-        )
-        spaces = {
-            tuple(dim for dim in self.dims if dim not in gone): space for space, gone in dropped.items()
-        }
+        dropped = {Space.MATRICES: (row, column), Space.COLUMNS: (row,), Space.ROWS: (column,)}
+        kept = {tuple(dim for dim in self.dims if dim not in gone): space for space, gone in dropped.items()}
+        spaces = kept if row >= 0 else {}
         return spaces | {(): Space.TENSOR, self.dims: Space.ELEMENTS}
 
     def space(self, dims: Dims) -> Space:
@@ -46,13 +46,10 @@ class Owner:
 
     def dims_of(self, shape: Sequence[int]) -> Dims:
         """From a shape alone, which cannot tell a square matrix's rows from its columns."""
-        if len(shape) == len(self.shape) and all(
-            size in (1, own) for size, own in zip(shape, self.shape, strict=True)
-        ):
+        pairs = zip(shape, self.shape, strict=True)
+        if len(shape) == len(self.shape) and all(size in (1, whole) for size, whole in pairs):
             return tuple(dim for dim, size in enumerate(shape) if size != 1)
-        fitting = [
-            dims for dims in self._spaces() if math.prod(self.shape[dim] for dim in dims) == math.prod(shape)
-        ]
+        fitting = [dims for dims in self._spaces() if self.size(dims) == math.prod(shape)]
         return fitting[0] if len(fitting) == 1 else None
 
 
@@ -61,19 +58,19 @@ class Cell:
     """The memory that a tensor and its views share."""
 
     value: Expr
-    owner: Owner | None
-    dims: Dims
+    owner: Owner | None = None
+    dims: Dims = None
 
     def spread(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
         """The parameter's dimensions that each of a view's covers."""
         left, covered = list(self.dims or ()), []
         for size in shape:
-            own: list[int] = []
-            while self.owner and left and math.prod(self.owner.shape[dim] for dim in own) < size:
-                own.append(left.pop(0))
-            if self.owner and math.prod(self.owner.shape[dim] for dim in own) != size:
+            run: list[int] = []
+            while self.owner and left and self.owner.size(run) < size:
+                run.append(left.pop(0))
+            if self.owner and self.owner.size(run) != size:
                 raise UnfusableError(f"cuts a tensor into the shape {tuple(shape)}")
-            covered.append(tuple(own))
+            covered.append(tuple(run))
         return covered
 
 

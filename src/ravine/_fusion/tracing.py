@@ -2,7 +2,7 @@
 
 import copy
 import traceback
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from ravine._compiler.expr import Expr, Space, as_float, lift
 from ravine._compiler.trace import GRAD, WEIGHT
 from ravine._distributed import sharding
 from ravine._fusion import clones
-from ravine._fusion.graphs import Graph, graph_of, key_of, named_input
+from ravine._fusion.graphs import Graph, graph_of, is_input, key_of, named_input
 from ravine._fusion.operations import truth
 from ravine._fusion.recorder import Recorder
 from ravine._fusion.standins import Cell, Dims, Owner, Stack, StandIn, UnfusableError, Weight
@@ -67,27 +67,17 @@ def _sets(optimizer: Optimizer, known: Known) -> list[Alike]:
             grad, state = param.grad, optimizer.state.get(param, {})
             if grad is not None and (grad.is_sparse or param.is_complex()):
                 raise UnfusableError("has a sparse gradient or a complex parameter")
-            own = tuple(
+            entries = tuple(
                 (name, value.shape if is_for_kernels(name, value, param, known) else _hashable(value))
                 for name, value in state.items()
             )
-            key = (
-                index,
-                param.shape,
-                param.dtype,
-                param.device,
-                param.requires_grad,
-                grad is None or grad.dtype,
-                own,
-                *_marks(param).items(),
-            )
+            kind = param.shape, param.dtype, param.device, param.requires_grad, grad is None or grad.dtype
+            key = index, kind, entries, *_marks(param).items()
             (found.get(key) or found.setdefault(key, Alike(index))).params.append(param)
     sets = list(found.values())
     # A sum over all parameters shows only where there are two stand-ins.
-    if (
-        len(stepping := [each for each in sets if each.params[0].grad is not None]) == 1
-        and len(stepping[0].params) > 1
-    ):
+    stepping = [alike for alike in sets if alike.params[0].grad is not None]
+    if len(stepping) == 1 and len(stepping[0].params) > 1:
         sets.insert(sets.index(stepping[0]) + 1, Alike(stepping[0].group, [stepping[0].params.pop()]))
     return sets
 
@@ -97,40 +87,33 @@ def _stand_ins(optimizer: Optimizer, param: Tensor, known: Known) -> tuple[Weigh
     weight = Weight(Cell(named_input(WEIGHT), owner, owner.dims), shape, param.dtype, param.device)
     vars(weight).update(_marks(param), requires_grad=param.requires_grad)
     if param.grad is not None:
-        weight.grad = StandIn(
-            Cell(named_input(GRAD), owner, owner.dims), shape, param.grad.dtype, param.device
-        )
+        grad = Cell(named_input(GRAD), owner, owner.dims)
+        weight.grad = StandIn(grad, shape, param.grad.dtype, param.device)
     state = {}
     for name, value in optimizer.state.get(param, {}).items():
         if is_for_kernels(name, value, param, known):
-            dims, dtype, own = known.get(
-                (name, shape), (owner.dims_of(value.shape), value.dtype, value.shape)
-            )
+            as_found = owner.dims_of(value.shape), value.dtype, value.shape
+            dims, dtype, made = known.get((name, shape), as_found)
             old = named_input(key_of(name))
-            state[name] = StandIn(
-                Cell(truth(old) if dtype is torch.bool else old, owner, dims),
-                own if sharding.is_sharded(value) else value.shape,
-                dtype,
-                param.device,
-            )
+            cell = Cell(truth(old) if dtype is torch.bool else old, owner, dims)
+            size = made if sharding.is_sharded(value) else value.shape
+            state[name] = StandIn(cell, size, dtype, param.device)
         else:
             state[name] = copied(value)
     return weight, state
 
 
 def copied(value: Any) -> Any:
-    return (
-        value
-        if type(value) in _PLAIN
-        else value.clone()
-        if isinstance(value, Tensor)
-        else copy.deepcopy(value)
-    )
+    if type(value) in _PLAIN:
+        return value
+    return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
-def _outcome(
-    alike: Alike, weight: Weight, owner: Owner, state: Mapping[str, Any], recorder: Recorder
-) -> Known:
+def _holds_stand_ins(value: Any, recorder: Recorder) -> bool:
+    return any(isinstance(recorder.current(leaf), StandIn) for leaf in clones.leaves(value))
+
+
+def _outcome(alike: Alike, weight: Weight, owner: Owner, state: dict[str, Any], recorder: Recorder) -> Known:
     alike.state, known = {name: recorder.current(value) for name, value in state.items()}, Known()
     stores: dict[str, Expr] = {}
     spaces: dict[str, Space] = {}
@@ -139,7 +122,7 @@ def _outcome(
         if isinstance(value, Stack):
             raise UnfusableError(f"keeps values of several parameters in its state {name!r}")
         if not isinstance(value, StandIn):
-            if any(isinstance(recorder.current(leaf), StandIn) for leaf in clones.leaves(value)):
+            if _holds_stand_ins(value, recorder):
                 raise UnfusableError(f"keeps tensors in a {type(value).__name__} within its state")
             continue
         if value.cell in cells or value.cell.owner not in (None, owner):
@@ -147,12 +130,9 @@ def _outcome(
         cells.append(value.cell)
         dims = owner.dims_of(value.shape) if value.cell.dims is None else value.cell.dims
         spaces[name], known[name, owner.shape] = owner.space(dims), (dims, value.dtype, value.shape)
-        new = value.cell.value
-        if not (new.op == "input" and new.value == key_of(name)):
-            stores[name] = lift(as_float(new))
-    if weight.grad is None and (
-        stores or weight.cell.value.op != "input" or weight.cell.value.value != WEIGHT
-    ):
+        if not is_input(value.cell.value, key_of(name)):
+            stores[name] = lift(as_float(value.cell.value))
+    if weight.grad is None and (stores or not is_input(weight.cell.value, WEIGHT)):
         raise UnfusableError("changes a parameter that has no gradient, or its state")
     if alike.params[0].grad is not None:
         alike.graph, alike.numbers = graph_of(weight.cell.value, stores, spaces)
@@ -160,19 +140,12 @@ def _outcome(
 
 
 def _located(error: Exception) -> UnfusableError:
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [
-        each
-        for each in frames
-        if not each.filename.startswith(_LIBRARIES) or "optim" in Path(each.filename).parts
-    ]
-    theirs = [each for each in theirs if each.name not in ("wrapper", "_use_grad")]
     what = str(error) if isinstance(error, UnfusableError) else f"fails on stand-in tensors ({error!r})"
-    return UnfusableError(
-        f"{what}, in `{theirs[-1].line}` ({theirs[-1].filename}, line {theirs[-1].lineno})"
-        if theirs
-        else what
-    )
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        is_theirs = not frame.filename.startswith(_LIBRARIES) or "optim" in Path(frame.filename).parts
+        if is_theirs and frame.name not in ("wrapper", "_use_grad"):
+            return UnfusableError(f"{what}, in `{frame.line}` ({frame.filename}, line {frame.lineno})")
+    return UnfusableError(what)
 
 
 def trace(
@@ -193,14 +166,8 @@ def trace(
             call(clone)
     except Exception as error:
         raise _located(error) from None
-    outside = [
-        clones.attributes(clone),
-        clones.shared_state(clone),
-        *map(clones.options_of, clone.param_groups),
-    ]
-    if any(isinstance(recorder.current(leaf), StandIn) for leaf in clones.leaves(outside)) or not all(
-        isinstance(key, Weight | str) for key in clone.state
-    ):
+    has_other_keys = not all(isinstance(key, Weight | str) for key in clone.state)
+    if has_other_keys or _holds_stand_ins(clones.settings(clone), recorder):
         raise UnfusableError("keeps values of its parameters outside their own state")
     shown = Known()
     for each, (weight, _), owner in zip(sets, pairs, owners, strict=True):

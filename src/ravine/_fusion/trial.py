@@ -18,6 +18,7 @@ from ravine._fusion import clones
 from ravine._fusion.kernels import Fusion
 from ravine._fusion.standins import UnfusableError
 from ravine._fusion.tracing import copied
+from ravine._optimizer.settings import params_of
 
 # The second is for an original that rounds its state to 16 bits, where the kernels do not.
 _STEPS, _TOLERANCE, _ROUNDED_TOLERANCE = 7, 2e-3, 3e-2
@@ -26,9 +27,8 @@ _PLAIN = {"state_format": "auto", "weight_rounding": "nearest", "backend": "eage
 
 
 def _noise(shape: Sequence[int], seed: int) -> Tensor:
-    return 0.1 * torch.randn(
-        shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu"
-    )
+    generator = torch.Generator().manual_seed(seed)
+    return 0.1 * torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
 def _small(optimizer: Optimizer, param: Tensor, seed: int) -> tuple[Tensor, dict[str, Any]]:
@@ -36,10 +36,8 @@ def _small(optimizer: Optimizer, param: Tensor, seed: int) -> tuple[Tensor, dict
     long = sorted({size for size in param.shape if size > _LONGEST})
     sizes = {size: _LONGEST + 1 + index for index, size in enumerate(long)}
     weight = nn.Parameter(_noise([sizes.get(size, size) for size in param.shape], seed))
-    vars(weight).update(
-        {name: value for name, value in vars(param).items() if isinstance(value, bool | int | float | str)}
-    )
-
+    marks = {name: x for name, x in vars(param).items() if isinstance(x, bool | int | float | str)}
+    vars(weight).update(marks)
     state = {}
     for name, value in optimizer.state.get(param, {}).items():
         if isinstance(value, Tensor):
@@ -58,13 +56,12 @@ def _clone(optimizer: Optimizer, cls: type[Optimizer]) -> Any:
     for group in optimizer.param_groups:
         by_kind: dict[tuple[int, bool], dict[Any, Tensor]] = {}
         for param in (each for each in group["params"] if each.requires_grad):
-            by_kind.setdefault((param.ndim, bool(optimizer.state.get(param))), {}).setdefault(
-                param.shape, param
-            )
-        chosen = [param for own in by_kind.values() for param in list(own.values())[:_SHAPES_A_GROUP] * 2]
+            kind = param.ndim, bool(optimizer.state.get(param))
+            by_kind.setdefault(kind, {}).setdefault(param.shape, param)
+        chosen = [param for alike in by_kind.values() for param in [*alike.values()][:_SHAPES_A_GROUP] * 2]
         pairs = [_small(optimizer, param, seed) for seed, param in enumerate(chosen)]
         members.append([weight for weight, _ in pairs])
-        state |= {weight: own for weight, own in pairs if own}
+        state |= {weight: corner for weight, corner in pairs if corner}
     clone = clones.clone_of(optimizer, cls, members, state)
     for group in clone.param_groups:
         if "lr" in group and group["lr"] is not None and not group["lr"]:  # at the start of a warm-up
@@ -74,11 +71,10 @@ def _clone(optimizer: Optimizer, cls: type[Optimizer]) -> Any:
 
 
 def _give_gradients(clone: Optimizer, step: int) -> list[Tensor]:
-    params = [param for group in clone.param_groups for param in group["params"]]
+    params = params_of(clone)
     for index, param in enumerate(params):
-        param.grad = (_noise(param.shape, 1000 + index) + _noise(param.shape, 2000 * (step + 1) + index)) * (
-            1 + index % 3
-        )
+        steady, varying = _noise(param.shape, 1000 + index), _noise(param.shape, 2000 * (step + 1) + index)
+        param.grad = (steady + varying) * (1 + index % 3)
     return params
 
 
@@ -95,16 +91,14 @@ def _check_close(what: str, actual: Any, expected: Any, tolerance: float, start:
         error = ((actual - expected).abs() - 1e-6 * expected.abs()).clamp(min=0).sort().values
         is_close = bool(error[: math.ceil(0.99 * len(error))].norm() <= tolerance * (expected - start).norm())
     if not is_close:
-        raise UnfusableError(
-            f"gives another {what} than its fused form does on small tensors, perhaps from a count or a sum "
-            "over all parameters"
-        )
+        guess = "perhaps from a count or a sum over all parameters"
+        raise UnfusableError(f"gives another {what} than its fused form does on small tensors, {guess}")
 
 
 def tried_roles(optimizer: Optimizer, cls: type[Optimizer]) -> dict[str, Role]:
     """Raises UnfusableError unless the two agree. Gives the roles that the states have shown."""
     clones.check_self_contained(optimizer)
-    fusion, step, drawn = Fusion(cls, _PLAIN), clones.own_step(cls), random.getstate()
+    fusion, step, drawn = Fusion(cls, _PLAIN), clones.bare_step(cls), random.getstate()
     with (
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(action="ignore"),
@@ -118,9 +112,8 @@ def tried_roles(optimizer: Optimizer, cls: type[Optimizer]) -> dict[str, Role]:
             try:
                 torch.compiler.set_stance("force_eager")(step)(plain)
             except Exception as error:
-                raise UnfusableError(
-                    f"fails on small tensors, so there is nothing to check against ({error!r})"
-                ) from None
+                reason = f"fails on small tensors, so there is nothing to check against ({error!r})"
+                raise UnfusableError(reason) from None
     if random.getstate() != drawn:
         random.setstate(drawn)
         raise UnfusableError("draws random numbers")
@@ -130,11 +123,7 @@ def tried_roles(optimizer: Optimizer, cls: type[Optimizer]) -> dict[str, Role]:
         _check_close("weight", ours, theirs, tolerance, first)
         for name, value in plain.state[theirs].items():
             _check_close(f"state {name!r}", fused.state[ours].get(name), value, tolerance)
-    for own, original in zip(
-        [vars(fused), fused.state, *fused.param_groups],
-        [clones.attributes(plain), clones.shared_state(plain), *plain.param_groups],
-        strict=True,
-    ):
+    for table, original in zip(clones.settings(fused), clones.settings(plain), strict=True):
         for name, value in original.items():
-            _check_close(repr(name), own.get(name), value, _TOLERANCE)
+            _check_close(repr(name), table.get(name), value, _TOLERANCE)
     return fusion.found_roles
