@@ -16,7 +16,7 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from ravine._backends.triton import build, cost, source  # noqa: E402
-from ravine._backends.triton.variant import Variant  # noqa: E402
+from ravine._backends.triton.source import Variant  # noqa: E402
 
 TUNING = source.Tuning()
 EXHAUSTIVE = pytest.mark.exhaustive

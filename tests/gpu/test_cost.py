@@ -12,10 +12,8 @@ from ravine._compiler.kernel import Access, Grid, Instruction, Kernel, Operand
 from ravine._config.footprint import on_a_matrix
 
 triton = pytest.importorskip("triton")
-from ravine._backends.triton import sass  # noqa: E402
-from ravine._backends.triton.cost import _per_element, cost  # noqa: E402
-from ravine._backends.triton.source import Tuning  # noqa: E402
-from ravine._backends.triton.variant import Variant  # noqa: E402
+from ravine._backends.triton.cost import Pass, _per_element, cost, passes  # noqa: E402
+from ravine._backends.triton.source import Tuning, Variant  # noqa: E402
 
 LARGE = Grid(1, 1, 1 << 20)
 GPUS = ("sm_80", "sm_90", "sm_100", "sm_120")
@@ -68,13 +66,11 @@ def powers(count):
 
 def test_a_pass_leaves_out_slow_paths_and_optional_work_but_no_store():
     listing = re.sub(r"^(?=.*;)", "    /*0a10*/    ", LOOP, flags=re.MULTILINE)
-    assert [(each.instructions, each.vector_bytes) for each in sass.passes(listing)] == [
-        (LOOP.count("*"), 24)
-    ]
+    assert [(each.instructions, each.vector_bytes) for each in passes(listing)] == [(LOOP.count("*"), 24)]
 
 
 def test_an_unrolled_loop_counts_the_same():
-    loops = (sass.Pass(instructions=40 * times, vector_bytes=64 * times) for times in (1, 4))
+    loops = (Pass(instructions=40 * times, vector_bytes=64 * times) for times in (1, 4))
     variant = Variant.for_grids(powers(1), [LARGE], Tuning())
     assert [_per_element(variant, loop) for loop in loops] == [5, 5]
 

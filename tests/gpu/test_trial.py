@@ -15,9 +15,8 @@ from ravine._compiler.kernel import Access, Grid, Instruction, Kernel, Operand
 
 pytest.importorskip("triton")
 from ravine._backends.triton import build, trial
-from ravine._backends.triton.agreement import suspects
-from ravine._backends.triton.source import STRIP, Tuning
-from ravine._backends.triton.variant import Variant
+from ravine._backends.triton.source import STRIP, Tuning, Variant
+from ravine._backends.triton.trial import suspects
 
 
 def variant_of(storage):

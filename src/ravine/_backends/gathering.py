@@ -31,19 +31,18 @@ class GatheringLaunch:
         parts, scattered = list(tensors), []
         for index, (operand, whole) in enumerate(zip(self._kernel.operands, tensors, strict=True)):
             if operand.access is not Access.TENSOR:
-                own = tuple(each.to(whole.device) for each in where)  # Offloaded state is on the host.
+                at = tuple(axis.to(whole.device) for axis in where)  # Offloaded state is on the host.
                 if index == self._kernel.gradient:
                     found = whole
                 else:
-                    found = (whole[own] if len(own) > 1 else whole.index_select(0, *own)).to(device)
-                parts[index] = torch.cat(
-                    [found, found.new_zeros((1 << power) - count, *found.shape[1:])]
-                ).contiguous()
-                scattered += [(whole, own, parts[index][:count])] if index in self._written else []
+                    found = (whole[at] if len(at) > 1 else whole.index_select(0, *at)).to(device)
+                padding = found.new_zeros((1 << power) - count, *found.shape[1:])
+                parts[index] = torch.cat([found, padding]).contiguous()
+                scattered += [(whole, at, parts[index][:count])] if index in self._written else []
         arrays = [Tensors([part], np.full(self._grids, part.data_ptr()), [power]) for part in parts]
         self._launch(arrays, scalars, Active.of([power]))
-        for whole, own, part in scattered:
-            if len(own) > 1:
-                whole[own] = part.to(whole.device)
+        for whole, at, part in scattered:
+            if len(at) > 1:
+                whole[at] = part.to(whole.device)
             else:  # several times as fast
-                whole.index_copy_(0, own[0], part.to(whole.device))
+                whole.index_copy_(0, at[0], part.to(whole.device))

@@ -35,16 +35,13 @@ def rewritten(kernel: Kernel, rule: Callable[[Code, Instruction, int], int]) -> 
     """`rule` gets each instruction with its new arguments, and its old number. It gives the new number."""
     code, numbers = Code(kernel), list[int]()
     for number, step in enumerate(kernel.instructions):
-        numbers.append(rule(code, step._replace(args=tuple(numbers[arg] for arg in step.args)), number))
+        numbers.append(rule(code, step.renumbered(numbers), number))
     writes = [number for number, step in enumerate(code.steps) if step.op in ("store", "sum")]
     needed = {arg for number in writes for arg in code.steps[number].args}
     for number in reversed(range(len(code.steps))):
         needed.update(code.steps[number].args if number in needed else ())
     places = {old: new for new, old in enumerate(sorted(needed) + writes)}
-    steps = (
-        code.steps[old]._replace(args=tuple(map(places.__getitem__, code.steps[old].args))) for old in places
-    )
-    return kernel._replace(instructions=tuple(steps))
+    return kernel._replace(instructions=tuple(code.steps[old].renumbered(places) for old in places))
 
 
 @functools.cache

@@ -42,11 +42,8 @@ def bind(requested: str, kernel: Kernel, grids: Sequence[Grid], device: torch.de
                 raise ValueError(f"backend={name!r} cannot run on {device}: {error}. {remedy}") from error
             if name not in _warned:
                 _warned.add(name)
-                warnings.warn(
-                    f"ravine's {name} back end cannot run on {device}: {error}. Using the slower eager one.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
+                text = f"ravine's {name} back end cannot run on {device}: {error}."
+                warnings.warn(f"{text} Using the slower eager one.", RuntimeWarning, stacklevel=2)
     return "eager", EAGER.bind(kernel, grids, device)
 
 

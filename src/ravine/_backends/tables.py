@@ -132,12 +132,10 @@ class _Adder:
         device: torch.device,
     ) -> None:
         count = len(operands)
-        kernel = Kernel(
-            (Operand("float32", Access.EACH),) * count + (Operand("float32", keep),) * count,
-            (),
-            tuple(Instruction("load", "float", (), index) for index in range(count))
-            + tuple(Instruction("sum", "float", (index,), count + index) for index in range(count)),
-        )
+        arrays = (Operand("float32", Access.EACH),) * count + (Operand("float32", keep),) * count
+        loads = [Instruction("load", "float", (), index) for index in range(count)]
+        sums = [Instruction("sum", "float", (index,), count + index) for index in range(count)]
+        kernel = Kernel(arrays, (), (*loads, *sums))
         widest = None if keep is Access.TENSOR else backend.widest_tile(kernel)
         tiles = cut(grids, backend.tile_size, widest, {keep}, whole_columns=True).tiles
         self._tables = Tables(kernel, grids, tiles)
@@ -169,18 +167,14 @@ class _TableLaunch:
         self._tables = Tables(kernel, grids, tiling.tiles)
         self._tables.listed = (0, 0) if is_indexed else None
         self._run = backend.prepare(kernel, self._tables, device) if len(tiling.tiles) else None
-        self._adders = [
-            _Adder(
-                backend,
-                Access.TENSOR if access is Access.TENSOR else Access.COLUMN,
-                [operand for operand in sums if sums[operand] is access],
-                _partial_grids(access, grids, tiling),
-                device,
-            )
-            for access in dict.fromkeys(sums.values())
-            if self._run and (access is not Access.ROW or backend.writes_partials)
-        ]
-        partials = {operand: own for adder in self._adders for operand, own in adder.pointers.items()}
+        self._adders = []
+        for access in dict.fromkeys(sums.values()):
+            if self._run and (access is not Access.ROW or backend.writes_partials):
+                keep = Access.TENSOR if access is Access.TENSOR else Access.COLUMN
+                summed = [operand for operand in sums if sums[operand] is access]
+                shares = _partial_grids(access, grids, tiling)
+                self._adders.append(_Adder(backend, keep, summed, shares, device))
+        partials = {operand: at for adder in self._adders for operand, at in adder.pointers.items()}
         for operand, pointers in partials.items():
             self._tables.point(operand, pointers)
         self._direct = [operand for operand in range(len(kernel.operands)) if operand not in partials]

@@ -45,9 +45,8 @@ def cut(
     """Tiles of about `size` positions. `widest` is a multiple of every block size, or None for whole rows."""
     matrices, rows, columns = np.array([grid[:3] for grid in grids], np.int64).reshape(-1, 3).T
     width = np.maximum(columns if widest is None else np.minimum(columns, widest), 1)
-    height = np.maximum(
-        size // np.maximum(width, SHORTEST_ROW), _ROWS_PER_PARTIAL if Access.COLUMN in sums else 1
-    )
+    least_rows = _ROWS_PER_PARTIAL if Access.COLUMN in sums else 1
+    height = np.maximum(size // np.maximum(width, SHORTEST_ROW), least_rows)
     if whole_columns:
         height = np.maximum(rows, 1)
     across, down = -(-columns // width), -(-rows // height)

@@ -20,12 +20,11 @@ from ravine._compiler.kernel import BLOCK_OPERATIONS, Access, Grid, Instruction,
 # A CPU chunk stays in cache from one operation to the next; elsewhere launches cost more than memory.
 _CPU_LIMITS = Limits(chunk=1 << 19, packed=LARGEST_SERIAL_SUM)
 _DEVICE_LIMITS = Limits(chunk=1 << 22, packed=1 << 18)
+_Spares = dict[Kind, list[Tensor]]
 
 
 class _EagerLaunch:
-    def __init__(
-        self, kernel: Kernel, grids: Sequence[Grid], device: torch.device, is_exact: bool = True
-    ) -> None:
+    def __init__(self, kernel: Kernel, grids: Sequence[Grid], device: torch.device, is_exact: bool) -> None:
         kernel = without_shorts(kernel)
         self._kernel, self._device, self._upload = kernel, device, Uploads(device)
         is_cpu = device.type == "cpu"
@@ -64,7 +63,7 @@ class _EagerLaunch:
 
     @torch.no_grad()
     def __call__(self, arrays: Sequence[Array], scalars: Sequence[Scalar], active: Active) -> None:
-        spares: dict[Kind, list[Tensor]] = defaultdict(list)
+        spares: _Spares = defaultdict(list)
         shape, members, known = None, None, {}
         for chunk in self._cutter.chunks(active.indices):
             if chunk.shape != shape:
@@ -75,13 +74,7 @@ class _EagerLaunch:
                 known = {n: self._scalar(s, scalars[s.value], chunk, active.first) for n, s in self._scalars}
             self._run(chunk, arrays, self._constants | known, spares)
 
-    def _run(
-        self,
-        chunk: Chunk,
-        arrays: Sequence[Array],
-        values: dict[int, Tensor],
-        spares: dict[Kind, list[Tensor]],
-    ) -> None:
+    def _run(self, chunk: Chunk, arrays: Sequence[Array], values: dict[int, Tensor], spares: _Spares) -> None:
         for number, step, spent, freed, fills_a_chunk, replaces, copies in self._operations:
             args = [values[arg] for arg in step.args]
             if step.op in BLOCK_OPERATIONS:
@@ -143,7 +136,8 @@ def _try_out(kernel: Kernel, device: torch.device) -> None:
         dtype = getattr(torch, tensor_dtype(operand.dtype))
         tensor = torch.ones(operand.entries(grid), dtype=dtype, device=device)
         arrays.append(Tensors([tensor], np.zeros(1, np.int64)))
-    _EagerLaunch(kernel, [grid], device)(arrays, [1.0] * len(kernel.scalars), Active.of([0]))
+    launch = _EagerLaunch(kernel, [grid], device, is_exact=True)
+    launch(arrays, [1.0] * len(kernel.scalars), Active.of([0]))
 
 
 class EagerBackend:

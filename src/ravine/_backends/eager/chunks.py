@@ -7,7 +7,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,27 +26,6 @@ class Limits(NamedTuple):
     packed: int  # the largest tensor that is worth copying into a pack
 
 
-class Chunk(Protocol):
-    @property
-    def members(self) -> Sequence[int]: ...
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def read(self, array: Array, operand: Operand) -> Tensor:
-        """The operand's entries: a view of them, or a copy."""
-
-    def reads_views(self, array: Array) -> bool: ...
-
-    def write(self, array: Array, operand: Operand, value: Tensor) -> None: ...
-
-    def positions(self, every: int = 1) -> Tensor:
-        """Of each element, or with `every` a block's size, of its first."""
-
-    def without_padding(self, terms: Tensor) -> Tensor:
-        """Zero where a position belongs to no tensor."""
-
-
 def _entries(shape: tuple[int, ...], operand: Operand) -> tuple[int, ...]:
     tensors, matrices, rows, blocks, block = shape
     if operand.access is Access.EACH:
@@ -62,11 +41,9 @@ def _in_blocks(columns: int, block: int) -> tuple[int, int]:
     return (columns // block, block) if 1 < block <= columns else (1, columns)
 
 
-def _positions(
-    first: int, row_stride: int, shape: tuple[int, ...], device: torch.device, every: int = 1
-) -> Tensor:
+def _positions(first: int, stride: int, shape: tuple[int, ...], device: torch.device, every: int) -> Tensor:
     _, matrices, rows, blocks, block = shape
-    starts = (torch.arange(matrices * rows, device=device) * row_stride + first).int()
+    starts = (torch.arange(matrices * rows, device=device) * stride + first).int()
     columns = torch.arange(0, blocks * block, every, dtype=torch.int32, device=device)
     return (starts[:, None] + columns).view(1, matrices, rows, blocks, -1)
 
@@ -105,6 +82,7 @@ class _Part(NamedTuple):
         return tensor[start // length : -(-(start + math.prod(shape)) // length)], start % length, shape
 
     def read(self, array: Array, operand: Operand) -> Tensor:
+        """The operand's entries: a view of them, or a copy."""
         rows, start, shape = self._window(array, operand)
         return _entries_from(rows.contiguous(), start, shape)
 
@@ -119,6 +97,7 @@ class _Part(NamedTuple):
             rows.copy_(patched)
 
     def positions(self, every: int = 1) -> Tensor:
+        """Of each element, or with `every` a block's size, of its first."""
         first = self.grid.first + self.row * self.grid.row_stride + self.column
         return _positions(first, self.grid.row_stride, self.shape, self.device, every)
 
@@ -166,16 +145,19 @@ class _Pack(NamedTuple):
 
     def positions(self, every: int = 1) -> Tensor:
         within = _positions(0, self.grids[0].row_stride, self.shape, self.upload.device, every)
-        firsts = [grid.first for grid in self.grids]
-        return (
-            within + self._for_each("first", firsts) if any(firsts) else within.expand(*self.shape[:-1], -1)
-        )
+        if any(firsts := [grid.first for grid in self.grids]):
+            return within + self._for_each("first", firsts)
+        return within.expand(*self.shape[:-1], -1)
 
     def without_padding(self, terms: Tensor) -> Tensor:
+        """Zero where a position belongs to no tensor."""
         if not any(self._padding()):
             return terms
         sizes = self._for_each("size", [grid.size for grid in self.grids])
-        return terms.masked_fill(_positions(0, 0, self.shape, self.upload.device) >= sizes, 0)
+        return terms.masked_fill(_positions(0, 0, self.shape, self.upload.device, every=1) >= sizes, 0)
+
+
+Chunk = _Part | _Pack
 
 
 def _parts(member: int, grid: Grid, block: int, limit: int, device: torch.device) -> Iterator[_Part]:
@@ -220,6 +202,6 @@ class Cutter:
         for slot, alike in packs.items():
             count = max(self._limits.chunk // slot.size, 1)
             for start in range(0, len(alike), count):
-                own = alike[start : start + count]
-                shape = (len(own), slot.matrices, slot.rows, *_in_blocks(slot.columns, self._block))
-                yield _Pack(own, shape, [self._grids[member] for member in own], self._upload)
+                packed = alike[start : start + count]
+                shape = (len(packed), slot.matrices, slot.rows, *_in_blocks(slot.columns, self._block))
+                yield _Pack(packed, shape, [self._grids[member] for member in packed], self._upload)

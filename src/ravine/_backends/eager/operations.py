@@ -90,11 +90,8 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
 def summed(terms: Tensor, keep: Access) -> Tensor:
     """torch splits a sum with a single result among its threads, so that one goes by runs."""
     dims = _SUMMED_DIMS[keep]
-    if (
-        terms.is_cpu
-        and terms.numel() > LARGEST_SERIAL_SUM
-        and all(n == 1 or dim in dims for dim, n in enumerate(terms.shape))
-    ):
+    is_large = terms.is_cpu and terms.numel() > LARGEST_SERIAL_SUM
+    if is_large and all(n == 1 or dim in dims for dim, n in enumerate(terms.shape)):
         flat, whole = terms.reshape(-1), terms.numel() // _RUN * _RUN
         total = flat[:whole].view(-1, _RUN).sum(1).sum()
         return total + flat[whole:].sum() if whole < len(flat) else total

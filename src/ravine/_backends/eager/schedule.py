@@ -46,7 +46,7 @@ def _results_last(code: dict[int, Instruction]) -> dict[int, Instruction]:
     used = {arg for step in code.values() if step.op != "store" for arg in step.args}
     order = sorted(code, key=lambda n: code[n].op == "store" or (n not in used and code[n].op in WRITERS))
     numbers = {old: new for new, old in enumerate(order)}
-    return {numbers[n]: code[n]._replace(args=tuple(map(numbers.__getitem__, code[n].args))) for n in order}
+    return {numbers[old]: code[old].renumbered(numbers) for old in order}
 
 
 def instructions(kernel: Kernel) -> dict[int, Instruction]:

@@ -32,10 +32,8 @@ def is_sound(read: Reader) -> bool:
     shrunk.untyped_storage().resize_(19 * 4 - 1)
     dense = [*map(square, DTYPES), first.T, first[:3], first.view(-1), first[None], torch.nn.Parameter(first)]
     lazy = [_torch.negated_view(first), _torch.lazy_clone(square())]
-    others = [
-        _Elsewhere._make_wrapper_subclass(_Elsewhere, (4, 4), device=torch.device("meta", n))
-        for n in range(2)
-    ]
+    devices = torch.device("meta", 0), torch.device("meta", 1)
+    others = [_Elsewhere._make_wrapper_subclass(_Elsewhere, (4, 4), device=device) for device in devices]
     digests, addresses = read([*dense, *lazy, *others]).tolist()
     return (
         len({0, *digests}) == len(digests) + 1

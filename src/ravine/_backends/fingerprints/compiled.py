@@ -8,15 +8,9 @@ import torch
 
 from ravine._backends.fingerprints.fields import DTYPES, Fields, find_fields, word
 from ravine._backends.fingerprints.portable import Fingerprints
+from ravine._backends.llvm.builder import read_words
 from ravine._backends.llvm.jit import Compiler
 from ravine._torch import address_of
-
-
-def _read(base: str, type_: str = "i64", **fields: int | str) -> str:
-    return "\n".join(
-        f"%{name}.at = getelementptr i64, ptr %{base}, i64 {index}\n%{name} = load {type_}, ptr %{name}.at"
-        for name, index in fields.items()
-    )
 
 
 def _mixed(result: str, digest: str, *names: str) -> str:
@@ -61,18 +55,18 @@ br label %find
 find:
 %place = phi i64 [0, %entry], [%next_place, %found_impl]
 %object = call ptr {_python("PyList_GetItem")}(ptr %list, i64 %place)
-{_read("object", own_kind=at.kind)}
-%subtype = call i32 {_python("PyType_IsSubtype")}(i64 %own_kind, i64 {id(torch.Tensor)})
+{read_words("object", object_kind=at.kind)}
+%subtype = call i32 {_python("PyType_IsSubtype")}(i64 %object_kind, i64 {id(torch.Tensor)})
 %has_impl = icmp ne i32 %subtype, 0
 br i1 %has_impl, label %take_impl, label %found_impl
 take_impl:
-{_read("object", "ptr", own_impl=at.impl)}
-{_prefetched("own_impl", at.storage, at.sizes, at.offset, at.keys)}
+{read_words("object", "ptr", object_impl=at.impl)}
+{_prefetched("object_impl", at.storage, at.sizes, at.offset, at.keys)}
 br label %found_impl
 found_impl:
-%impl_or_null = phi ptr [null, %find], [%own_impl, %take_impl]
+%impl_or_null = phi ptr [null, %find], [%object_impl, %take_impl]
 %kind.to = getelementptr i64, ptr %digests, i64 %place
-store i64 %own_kind, ptr %kind.to
+store i64 %object_kind, ptr %kind.to
 %impl.to = getelementptr i64, ptr %addresses, i64 %place
 store ptr %impl_or_null, ptr %impl.to
 %next_place = add i64 %place, 1
@@ -80,13 +74,13 @@ store ptr %impl_or_null, ptr %impl.to
 br i1 %has_all, label %each, label %find
 each:
 %index = phi i64 [0, %found_impl], [%next, %done]
-{_read("digests", kind="%index")}
-{_read("addresses", "ptr", impl="%index")}
+{read_words("digests", kind="%index")}
+{read_words("addresses", "ptr", impl="%index")}
 %is_tensor = icmp ne ptr %impl, null
 br i1 %is_tensor, label %tensor, label %done
 tensor:
-{_read("impl", "ptr", storage=at.storage)}
-{_read("impl", ndim=at.ndim, offset=at.offset, types_and_flags=at.dtype_and_device, keys=at.keys)}
+{read_words("impl", "ptr", storage=at.storage)}
+{read_words("impl", ndim=at.ndim, offset=at.offset, types_and_flags=at.dtype_and_device, keys=at.keys)}
 %types = and i64 %types_and_flags, {(1 << 40) - 1}
 %dtype = and i64 %types, 255
 %itemsize.at = getelementptr i64, ptr @itemsizes, i64 %dtype
@@ -98,7 +92,7 @@ tensor:
 %is_known = and i1 %is_dense, %is_inline
 br i1 %is_known, label %known, label %done
 known:
-{_read("storage", data=at.data, deleter=at.deleter, nbytes=at.nbytes)}
+{read_words("storage", data=at.data, deleter=at.deleter, nbytes=at.nbytes)}
 {_mixed("of_fields", "0", "kind", "types", "keys", "deleter", "ndim")}
 br label %dimensions
 dimensions:
@@ -110,7 +104,7 @@ dimensions:
 br i1 %has_more, label %dimension, label %measured
 dimension:
 %of_dim = getelementptr i64, ptr %impl, i64 %dim
-{_read("of_dim", size=at.sizes, stride=at.strides)}
+{read_words("of_dim", size=at.sizes, stride=at.strides)}
 {_mixed("with_dim", "%digest", "size", "stride")}
 %steps = sub i64 %size, 1
 %reach = mul i64 %steps, %stride

@@ -17,8 +17,6 @@ Fingerprints = NDArray[np.int64]
 
 # A view of memory that has been freed points at its offset, which is less than this.
 _DOUBTFUL_ADDRESSES = 1 << 40
-
-
 _FACTS = (type, attrgetter("dtype", "device", "shape"), Tensor.stride, dispatch_keys)
 
 

@@ -48,9 +48,8 @@ class LlvmBackend(TableBackend):
         else:  # A LoRA's rows are often 16 long.
             lanes = kernel.block if kernel.block > 1 else 16 if kernel.has_rows else 2 * register
         has_tails |= kernel.block == 1
-        return module_text(
-            contracted(kernel), lanes, is_x86, has_tails, has_transposed, has("avx512bw"), is_indexed
-        )
+        kernel, has_avx512 = contracted(kernel), has("avx512bw")
+        return module_text(kernel, lanes, is_x86, has_tails, has_transposed, has_avx512, is_indexed)
 
     def assembly(self, kernel: Kernel) -> str:
         return self._compiler.assembly(self._text(kernel))

@@ -5,7 +5,15 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
+TYPES = {"float": "float", "int": "i32", "short": "i16", "bool": "i1"}
 _SUFFIXES = {"float": "f32", "i32": "i32", "i16": "i16", "i64": "i64"}
+_FLOAT_OPERATIONS = {name: f"f{name}" for name in ("add", "sub", "mul", "div")}
+_FLOAT_OPERATIONS |= {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq"}
+_INTEGER_OPERATIONS = {name: name for name in ("add", "sub", "mul", "and", "or", "xor", "shl")}
+_INTEGER_OPERATIONS |= {"mod": "urem", "shr": "lshr", "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq"}
+# `fmuladd` is a product and a sum on a processor that cannot fuse them.
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "max": "smax", "min": "smin", "fma": "fmuladd"}
+_CASTS = {"to_bits": "bitcast", "from_bits": "bitcast", "to_int": "fptosi", "to_float": "sitofp"}
 
 
 def type_of(element: str, lanes: int) -> str:
@@ -38,6 +46,14 @@ def constant(number: float, element: str, lanes: int = 1) -> Value:
 def integers(numbers: Iterable[int], element: str = "i32") -> Value:
     items = [f"{element} {number}" for number in numbers]
     return Value(f"<{', '.join(items)}>", element, len(items))
+
+
+def read_words(base: str, type_: str = "i64", /, **fields: int | str) -> str:
+    """Loads the 64-bit words at these indices from a pointer, each into the register of its name."""
+    return "\n".join(
+        f"%{name}.at = getelementptr i64, ptr %{base}, i64 {index}\n%{name} = load {type_}, ptr %{name}.at"
+        for name, index in fields.items()
+    )
 
 
 class Builder:
@@ -75,9 +91,25 @@ class Builder:
         result = type_of(last.element, lanes)
         function = f"@llvm.{name}.{f'v{last.lanes}' * (last.lanes > 1)}{_SUFFIXES[last.element]}"
         self.declarations.add(f"declare {result} {function}({', '.join(arg.type for arg in args)})")
-        return self.emit(
-            f"call {flags} {result} {function}({', '.join(map(str, args))})", last.element, lanes
-        )
+        text = f"call {flags} {result} {function}({', '.join(map(str, args))})"
+        return self.emit(text, last.element, lanes)
+
+    def operation(self, op: str, element: str, args: list[Value]) -> Value:
+        """One of a kernel's element-wise operations."""
+        x = args[0]
+        if op in _CASTS:
+            return self.cast(_CASTS[op], x, element)
+        if op in _INTRINSICS:
+            return self.call(_INTRINSICS[op], args, x.lanes)
+        if op == "where":
+            return self.select(*args)
+        if op == "neg":
+            return self.emit(f"fneg {x}", element, x.lanes)
+        if op == "sign":
+            one = self.call("copysign", [constant(1, "float", x.lanes), x], x.lanes)
+            return self.select(self.binary("fcmp one", x, 0, "i1"), one, constant(0, "float", x.lanes))
+        operations = _FLOAT_OPERATIONS if x.element == "float" else _INTEGER_OPERATIONS
+        return self.binary(operations[op], x, args[1], element)
 
     def shuffle(self, x: Value, lanes: Iterable[int], y: Value | None = None) -> Value:
         picks = integers(lanes)

@@ -2,6 +2,7 @@
 
 import enum
 
+from ravine._backends.llvm.builder import read_words
 from ravine._backends.llvm.memory import is_vector
 from ravine._backends.llvm.span import span_text
 from ravine._backends.llvm.transposing import BUFFERED, Mover
@@ -42,13 +43,6 @@ call void @llvm.x86.sse.ldmxcsr(ptr %mode.at)
 """
 _RESTORE_MODE = "store i32 %own_mode, ptr %mode.at\ncall void @llvm.x86.sse.ldmxcsr(ptr %mode.at)"
 _MODE_DECLARATIONS = "declare void @llvm.x86.sse.stmxcsr(ptr)\ndeclare void @llvm.x86.sse.ldmxcsr(ptr)"
-
-
-def _words(base: str, fields: dict[str, int], type_: str = "i64") -> str:
-    return "\n".join(
-        f"%{name}.at = getelementptr i64, ptr {base}, i64 {index:d}\n%{name} = load {type_}, ptr %{name}.at"
-        for name, index in fields.items()
-    )
 
 
 def _bytes(name: str, entries: str, kernel: Kernel, index: int) -> str:
@@ -97,7 +91,7 @@ def _listed_row(kernel: Kernel) -> str:
 def _moves(kernel: Kernel, label: str, movers: dict[Mover, int | None]) -> str:
     """Copies a piece of the transposed operands between their tensors and buffers in the grid's order."""
     calls = [
-        f"""{_words("%own_movers", {mover.name: mover}, "ptr")}
+        f"""{read_words("own_movers", "ptr", **{mover.name: mover})}
 %{mover.name}.first = mul i64 %element, {kernel.operands[index].planes}
 %{mover.name}.count = mul i64 %piece, {kernel.operands[index].planes}
 call void %{mover.name}(ptr %buffer{index}, ptr %base{index}, i64 %{mover.name}.first,
@@ -130,12 +124,9 @@ def _tail(kernel: Kernel) -> str:
             ]
             if index in written:
                 after.append(copy.format(f"%tail{index}", f"%pad{index}", index))
-    before += [
-        "%whole32 = trunc i64 %whole to i32",
-        "%rest32 = trunc i64 %rest to i32",
-        "%tail_position = add i32 %position32, %whole32",
-    ]
-    return "\n".join([*before, _call(pointers, "1", "%tail_position", "%rest32"), *after])
+    call = _call(pointers, "1", "%tail_position", "%rest32")
+    narrowed = "%whole32 = trunc i64 %whole to i32", "%rest32 = trunc i64 %rest to i32"
+    return "\n".join([*before, *narrowed, "%tail_position = add i32 %position32, %whole32", call, *after])
 
 
 def module_text(
@@ -171,8 +162,8 @@ define void @run(ptr %job) nounwind {{
 entry:
 {pads}
 {buffers}
-{_words("%job", {word.name.lower(): word for word in Job if Job.NEXT_TILE < word < Job.TILES})}
-{_words("%job", {word.name.lower(): word for word in Job if word >= Job.TILES}, "ptr")}
+{read_words("job", **{word.name.lower(): word for word in Job if Job.NEXT_TILE < word < Job.TILES})}
+{read_words("job", "ptr", **{word.name.lower(): word for word in Job if word >= Job.TILES})}
 {_TAKE_CALLERS_MODE * is_x86}
 br label %take
 take:
@@ -185,13 +176,13 @@ each_tile:
 br i1 %any, label %look, label %finish
 look:
 %this_tile = getelementptr [{len(Tile)} x i64], ptr %tiles, i64 %taken
-{_words("%this_tile", {field.name.lower(): field for field in Tile})}
+{read_words("this_tile", **{field.name.lower(): field for field in Tile})}
 %this_tensor = getelementptr [{len(Field) + len(operands)} x i64], ptr %tensors, i64 %tensor
-{_words("%this_tensor", {f"tensor_{field.name.lower()}": field for field in Field})}
+{read_words("this_tensor", **{f"tensor_{field.name.lower()}": field for field in Field})}
 %has_work = icmp ne i64 %tensor_is_active, 0
 br i1 %has_work, label %tile, label %tile_done
 tile:
-{_words("%this_tensor", {f"base{index}": len(Field) + index for index in operands}, "ptr")}
+{read_words("this_tensor", "ptr", **{f"base{index}": len(Field) + index for index in operands})}
 %own_scalars = getelementptr [{len(kernel.scalars)} x i32], ptr %scalars, i64 %tensor
 %own_movers = getelementptr [{len(Mover)} x ptr], ptr %movers, i64 %tensor
 %is_transposed = icmp sgt i64 %tensor_taps, {1 if buffered else 2**62}

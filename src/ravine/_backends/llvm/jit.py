@@ -16,9 +16,8 @@ class Compiler:
         try:
             llvm.check_jit_execution()
         except OSError as error:  # Running a kernel would crash the process.
-            raise BackendUnavailableError(
-                "this system does not let a process run code that it made"
-            ) from error
+            reason = "this system does not let a process run code that it made"
+            raise BackendUnavailableError(reason) from error
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         self._cpu = cpu or llvm.get_host_cpu_name()

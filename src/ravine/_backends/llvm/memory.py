@@ -49,9 +49,8 @@ class Memory:
             shifted = build.cast("bitcast", build.binary("lshr", even, 16), "float")
             even = build.call("arithmetic.fence", [shifted], even.lanes)
         even, odd = (build.regrouped(half, "i16", x.lanes) for half in (even, odd))
-        return build.shuffle(
-            even, (lane + (x.lanes if lane % 2 else self._has_avx512) for lane in range(x.lanes)), odd
-        )
+        picks = (lane + (x.lanes if lane % 2 else self._has_avx512) for lane in range(x.lanes))
+        return build.shuffle(even, picks, odd)
 
     def _addresses(self, index: int, vector: Value) -> list[Value]:
         """Of the operand's entries for this vector: one run for each plane."""

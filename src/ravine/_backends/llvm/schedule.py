@@ -24,12 +24,9 @@ class Schedule:
             for place, arg in enumerate(step.args):
                 users[arg].append((number, place))
         # A choice that a whole block makes alike is a branch, so only one side is worked out.
-        self.branches = {
-            number
-            for number, step in enumerate(code)
-            if step.op == "where"
-            and (self.levels[step.args[0]], self.levels[number]) == (Level.BLOCK, Level.ELEMENT)
-        }
+        choices = {number: step.args[0] for number, step in enumerate(code) if step.op == "where"}
+        by_block = (number for number, condition in choices.items() if self.levels[condition] is Level.BLOCK)
+        self.branches = {number for number in by_block if self.levels[number] is Level.ELEMENT}
         self.sides: dict[int, tuple[int, int]] = {}  # of the instructions that one side alone needs
         for number, step in reversed(list(enumerate(code))):
             if self.levels[number] is not Level.ELEMENT or not (step.args and users[number]):

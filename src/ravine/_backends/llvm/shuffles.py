@@ -10,10 +10,8 @@ def _picked(build: Builder, vectors: Sequence[Value], picks: Sequence[int]) -> V
     lanes, result = len(picks), vectors[0]
     places = [pick % lanes for pick in picks]
     for number, vector in enumerate(vectors[1:], 1):
-        chosen = (
-            lanes + pick % lanes if pick // lanes == number else at
-            for pick, at in zip(picks, places, strict=True)
-        )
+        pairs = zip(picks, places, strict=True)
+        chosen = (lanes + pick % lanes if pick // lanes == number else at for pick, at in pairs)
         result, places = build.shuffle(result, chosen, vector), list(range(lanes))
     return result
 
@@ -47,11 +45,9 @@ def interleaved(build: Builder, planes: Sequence[Value]) -> list[Value]:
         return list(planes)
     ways, lanes = _smallest_factor(len(planes)), planes[0].lanes
     streams = [interleaved(build, planes[start::ways]) for start in range(ways)]
-    runs = (
-        _regrouped(build, run, lambda at: at % ways * lanes + at // ways)
-        for run in zip(*streams, strict=True)
-    )
-    return [vector for run in runs for vector in run]
+    runs = zip(*streams, strict=True)
+    regrouped = (_regrouped(build, run, lambda at: at % ways * lanes + at // ways) for run in runs)
+    return [vector for run in regrouped for vector in run]
 
 
 def reduced(build: Builder, vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
@@ -59,9 +55,6 @@ def reduced(build: Builder, vectors: Sequence[Value], combine: Callable[[Value, 
     lanes = len(vectors)
     while (half := len(vectors) // 2) > 0:
         low = [lanes + lane - half if lane & half else lane for lane in range(lanes)]
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [
-            combine(build.shuffle(x, low, y), build.shuffle(x, [lane + half for lane in low], y))
-            for x, y in pairs
-        ]
+        high, pairs = [lane + half for lane in low], zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [combine(build.shuffle(x, low, y), build.shuffle(x, high, y)) for x, y in pairs]
     return vectors[0]

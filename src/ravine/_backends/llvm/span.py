@@ -4,9 +4,8 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ravine._backends.llvm.builder import Builder, Value, constant, integers
+from ravine._backends.llvm.builder import TYPES, Builder, Value, constant, integers
 from ravine._backends.llvm.memory import Memory
-from ravine._backends.llvm.operations import TYPES, operation
 from ravine._backends.llvm.schedule import BEFORE_THE_LOOPS, Schedule
 from ravine._backends.llvm.shuffles import reduced
 from ravine._compiler.kernel import BLOCK_OPERATIONS, Access, Instruction, Kernel, Level
@@ -195,22 +194,19 @@ class _Printer:
                 return self._memory.high_half(build.widen(args[0], lanes), level is Level.ELEMENT)
             case "as_high_half":
                 return self._memory.as_high_half(build.widen(args[0], lanes), level is Level.ELEMENT)
-        return operation(build, step.op, element, [build.widen(arg, lanes) for arg in args])
+        return build.operation(step.op, element, [build.widen(arg, lanes) for arg in args])
 
     def _positions(self, vector: Value, offsets: list[int]) -> Value:
         build = self._build
-        first = build.binary(
-            "add", build.binary("mul", build.cast("trunc", vector, "i32"), self._lanes), _FIRST
-        )
+        skipped = build.binary("mul", build.cast("trunc", vector, "i32"), self._lanes)
+        first = build.binary("add", skipped, _FIRST)
         return build.binary("add", build.widen(first, len(offsets)), integers(offsets))
 
     def _copy_scales(self, op: str) -> list[str]:
         """Between the group's and their buffers. Its last blocks may lie past the end of the row."""
         build = self._build
-        build.lines = [
-            f"%{op}.size = mul i64 %count, 2",
-            f"%{op}.is_short = icmp ult i64 %count, {self._group}",
-        ]
+        build.lines = [f"%{op}.size = mul i64 %count, 2"]
+        build.lines.append(f"%{op}.is_short = icmp ult i64 %count, {self._group}")
         build.lines.append(f"br i1 %{op}.is_short, label %{op}.short, label %{op}.whole, !prof !0")
         for side, size in (("short", f"%{op}.size" if self._group > 2 else 2), ("whole", 2 * self._group)):
             build.lines.append(f"{op}.{side}:")
@@ -218,10 +214,8 @@ class _Printer:
                 stored = build.offset(Value(f"%a{index}", "ptr"), _GROUP_START, 2)
                 if op == "load":
                     build.prefetch(build.offset(stored, _SCALES_AHEAD, 2))
-                target, source = (stored, buffer) if op == "store" else (buffer, stored)
-                build.lines.append(
-                    f"call void @llvm.memcpy.p0.p0.i64({target}, {source}, i64 {size}, i1 false)"
-                )
+                ends = f"{stored}, {buffer}" if op == "store" else f"{buffer}, {stored}"
+                build.lines.append(f"call void @llvm.memcpy.p0.p0.i64({ends}, i64 {size}, i1 false)")
             build.lines.append(f"br label %{op}.done")
         return [*build.lines, f"{op}.done:"]
 
@@ -229,7 +223,7 @@ class _Printer:
         build, op = self._build, "max" if step.op == "block_max" else "add"
 
         def combine(x: Value, y: Value) -> Value:
-            return operation(build, op, x.element, [x, y])
+            return build.operation(op, x.element, [x, y])
 
         with self._in(self._phase - 1):
             x = self._counted(self._value(step.args[0]))
@@ -253,9 +247,8 @@ class _Printer:
             return x
         order = integers(range(self._lanes), "i16") if x.element == "i16" else integers(self._memory.order)
         counted = build.widen(build.cast("trunc", Value("%counted", "i32"), order.element), self._lanes)
-        return build.select(
-            build.binary("icmp slt", order, counted, "i1"), x, constant(0, x.element, x.lanes)
-        )
+        is_counted = build.binary("icmp slt", order, counted, "i1")
+        return build.select(is_counted, x, constant(0, x.element, x.lanes))
 
     def _add_to(self, index: int, x: Value) -> Value:
         (old,) = self._memory.load(index, self._vector)

@@ -31,9 +31,8 @@ def _channels(bits: int, taps: int, is_out: bool) -> str:
     stored = [build.offset(Value("%stored", "ptr"), start, bits // 8) for start in starts]
     sources, targets = (buffered, stored) if is_out else (stored, buffered)
     vectors = [build.load(address, element, _LANES) for address in sources]
-    for address, vector in zip(
-        targets, (deinterleaved if is_out else interleaved)(build, vectors), strict=True
-    ):
+    shuffled = deinterleaved(build, vectors) if is_out else interleaved(build, vectors)
+    for address, vector in zip(targets, shuffled, strict=True):
         build.store(address, vector)
     return "\n".join(build.lines)
 

@@ -1,8 +1,6 @@
 """Builds kernels for a device, tries each on scratch tensors, and launches them."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
 
 import torch
 import triton
@@ -11,26 +9,10 @@ from ravine._backends.interface import BackendUnavailableError
 from ravine._backends.tables import Run, TableBackend, Tables
 from ravine._backends.triton import build, trial
 from ravine._backends.triton.launch import TableRun
-from ravine._backends.triton.source import Tuning
-from ravine._backends.triton.variant import Variant, widest_tile
+from ravine._backends.triton.source import Tuning, Variant
 from ravine._compiler.kernel import Kernel
 
 _OLDEST_TRITON = (3, 6)
-
-
-@contextlib.contextmanager
-def _unavailable_on_failure() -> Iterator[None]:
-    """Triton fails in many ways: its own errors, a missing C compiler, a driver that is too old."""
-    try:
-        yield
-    except (BackendUnavailableError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        # A compiler's message starts with the source and ends with the reason.
-        reason = " ".join(str(error).strip().splitlines()[-3:])
-        raise BackendUnavailableError(
-            f"a kernel fails to build ({type(error).__name__}: {reason})"
-        ) from error
 
 
 class _Tiled(TableBackend):
@@ -38,10 +20,10 @@ class _Tiled(TableBackend):
     writes_partials = True
 
     def __init__(self, tuning: Tuning) -> None:
-        self.tuning, self.tile_size = tuning, tuning.patches * tuning.patch
+        self.tuning, self.tile_size = tuning, tuning.tile_size
 
     def widest_tile(self, kernel: Kernel) -> int:
-        return widest_tile(kernel, self.tuning)
+        return self.tuning.widest_tile(kernel)
 
 
 class _OnTrial(_Tiled):
@@ -80,17 +62,21 @@ class TritonBackend(_Tiled):
 
     def _fault(self, variant: Variant, device: torch.device) -> str | None:
         try:
-            with _unavailable_on_failure():
-                trial.check(variant, _OnTrial(self, variant.kernel, self.launcher(variant, device)), device)
+            trial.check(variant, _OnTrial(self, variant.kernel, self.launcher(variant, device)), device)
         except BackendUnavailableError as error:
             return str(error)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton's own errors, a missing C compiler, a driver that is too old
+            # A compiler's message starts with the source and ends with the reason.
+            reason = " ".join(str(error).strip().splitlines()[-3:])
+            return f"a kernel fails to build ({type(error).__name__}: {reason})"
         return None
 
     def prepare(self, kernel: Kernel, tables: Tables, device: torch.device) -> Run:
         if device.type != ("cpu" if triton.knobs.runtime.interpret else "cuda"):
-            raise BackendUnavailableError(
-                "it runs on CUDA and ROCm tensors, or with TRITON_INTERPRET=1 on CPU tensors instead"
-            )
+            reason = "it runs on CUDA and ROCm tensors, or with TRITON_INTERPRET=1 on CPU tensors instead"
+            raise BackendUnavailableError(reason)
         variant = Variant.of(kernel, tables, self.tuning)
         with self._lock:
             if (variant, device) not in self._faults:

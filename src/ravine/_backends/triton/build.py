@@ -18,13 +18,8 @@ from ravine._backends.triton.source import Tuning
 
 # Takes the number of tiles, and the arguments of this signature.
 Launcher = Callable[[int, Tensor, Tensor, Tensor, int, int], None]
-_SIGNATURE = {
-    "tiles": "*i64",
-    "tensors": "*i64",
-    "scalars": "*i32",
-    "first_tile": "i32",
-    "first_tensor": "i32",
-}
+_TABLES = {"tiles": "*i64", "tensors": "*i64", "scalars": "*i32"}
+_SIGNATURE = _TABLES | {"first_tile": "i32", "first_tensor": "i32"}
 
 
 def _function(source: str, **functions: Any) -> Any:
@@ -38,18 +33,16 @@ def _function(source: str, **functions: Any) -> Any:
 
 def binary(source: str, target: Any, tuning: Tuning) -> Any:
     """Compiles for a `GPUTarget`, which need not be present. Triton keeps the result on disk."""
-    functions = PORTABLE | BY_TARGET[target.backend]
-    function = triton.JITFunction(
-        _function(source, **{n: triton.JITFunction(f) for n, f in functions.items()})
-    )
+    functions = {name: triton.JITFunction(f) for name, f in (PORTABLE | BY_TARGET[target.backend]).items()}
+    function = triton.JITFunction(_function(source, **functions))
     # Both keep denormals, as every back end does.
-    own = {"enable_reflect_ftz": False, "maxnreg": tuning.registers}
+    for_cuda = {"enable_reflect_ftz": False, "maxnreg": tuning.registers}
     options = {
         "num_warps": tuning.threads // target.warp_size,
         "num_stages": 1,
         "enable_fp_fusion": False,  # Every back end rounds a product before adding to it,
         "sanitize_overflow": False,  # and lets integers wrap.
-        **(own if target.backend == "cuda" else {"allow_flush_denorm": False}),
+        **(for_cuda if target.backend == "cuda" else {"allow_flush_denorm": False}),
     }
     return triton.compile(ASTSource(function, _SIGNATURE), target=target, options=options)
 

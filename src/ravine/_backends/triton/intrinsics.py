@@ -38,11 +38,8 @@ def _roundable_bits(x):
 def _divisor(n):
     """With a factor and a shift that divide any index below 2**30 by it."""
     shift = (n.to(tl.float32).to(tl.uint32, bitcast=True) >> 23) - 126
-    return (
-        n.to(tl.uint32),
-        ((tl.full((), 2**30, tl.int64) << shift.to(tl.int64)) // n + 1).to(tl.uint32),
-        shift,
-    )
+    factor = (tl.full((), 2**30, tl.int64) << shift.to(tl.int64)) // n + 1
+    return n.to(tl.uint32), factor.to(tl.uint32), shift
 
 
 def _displacement(index, channels, taps):

@@ -2,18 +2,11 @@
 
 import numpy as np
 
+from ravine._compiler.expr import BITS, tensor_dtype
 from ravine._compiler.kernel import Instruction
 
 # bf16 is widened and narrowed as an integer: the interpreter's conversions differ from a GPU's.
-POINTEES = {
-    "float32": "tl.float32",
-    "bfloat16": "tl.int16",
-    "float16": "tl.float16",
-    "int8": "tl.int8",
-    "uint8": "tl.uint8",
-    "int4": "tl.int8",
-    "uint4": "tl.uint8",
-}
+POINTEES = {dtype: f"tl.{tensor_dtype(dtype)}" for dtype in BITS} | {"bfloat16": "tl.int16"}
 AS_FLOAT, AS_INT, _AS_UNSIGNED = (f".to(tl.{name}, bitcast=True)" for name in ("float32", "int32", "uint32"))
 _OPERATIONS = {
     "add": "{0} + {1}",

@@ -127,9 +127,8 @@ class Path(NamedTuple):
         dtype, access, span, _ = self.kernel.operands[index]
         if not self._may_end_in_a_block or span > 1 or access is not Access.EACH:
             return "inside"
-        return (
-            f"inside & (across * {self.unit} + {self._lanes(2)} * 2 < width)" if is_4_bit(dtype) else "each"
-        )
+        first = f"across * {self.unit} + {self._lanes(2)} * 2"
+        return f"inside & ({first} < width)" if is_4_bit(dtype) else "each"
 
     def _load(self, number: int, index: int, plane: int) -> Iterator[str]:
         if self._is_in_words(index):
@@ -182,22 +181,17 @@ class Path(NamedTuple):
             case "index_in_block":
                 return [f"v{number} = tl.arange(0, {self.kernel.block})[None, None, :]"]
             case "block_max" | "block_count":
-                terms, reducer = (
-                    f"v{step.args[0]}.to(tl.int32)",
-                    "larger" if step.op == "block_max" else "add",
-                )
+                terms = f"v{step.args[0]}.to(tl.int32)"
+                reducer = "larger" if step.op == "block_max" else "add"
                 terms = f"tl.where(each, {terms}, 0)" if self._may_end_in_a_block else terms
-                return [
-                    f"v{number} = tl.reduce(tl.broadcast_to({terms}, {self.shape}), 2, {reducer}, "
-                    "keep_dims=True)"
-                ]
+                terms = f"tl.broadcast_to({terms}, {self.shape})"
+                return [f"v{number} = tl.reduce({terms}, 2, {reducer}, keep_dims=True)"]
         return [f"v{number} = {expression(step, self.kernel.is_low_precision)}"]
 
     def _instructions(self, level: int, phase: int) -> Iterator[str]:
-        for number, (step, own) in enumerate(
-            zip(self.kernel.instructions, loop_levels(self.kernel), strict=True)
-        ):
-            if (own, _PHASES.get(step.op, _WORK)) == (level, phase):
+        levels = loop_levels(self.kernel)
+        for number, step in enumerate(self.kernel.instructions):
+            if (levels[number], _PHASES.get(step.op, _WORK)) == (level, phase):
                 yield from self._instruction(number, step)
 
     def _summed(self, access: Access) -> list[int]:
@@ -217,9 +211,8 @@ class Path(NamedTuple):
         # On the aligned path a block is inside or outside as a whole, so one mask serves codes and scales
         # alike.
         first = f"across * {self.unit} + {self._lanes(self.kernel.block)} * {self.kernel.block}"
-        yield f"in_columns = {first} < " + (
-            "width" if self._may_end_in_a_block else f"width // {self.unit} * {self.unit}"
-        )
+        end = "width" if self._may_end_in_a_block else f"width // {self.unit} * {self.unit}"
+        yield f"in_columns = {first} < {end}"
 
     def _unpacked(self) -> Iterator[str]:
         for number, step in enumerate(self.kernel.instructions):
@@ -252,13 +245,8 @@ class Path(NamedTuple):
         yield from self._instructions(_BY_ELEMENT, _WRITE)
 
     def _along_rows(self) -> Iterator[str]:
-        along = _loop(
-            "across",
-            f"(width + {self.unit - 1}) // {self.unit}",
-            self.columns // self.unit,
-            self._columns(),
-            self._patch(),
-        )
+        units = f"(width + {self.unit - 1}) // {self.unit}"
+        along = _loop("across", units, self.columns // self.unit, self._columns(), self._patch())
         return _loop("down", "height", self.rows, self._rows(), along)
 
     def _down_columns(self) -> Iterator[str]:
@@ -277,9 +265,8 @@ class Path(NamedTuple):
         for index in range(len(self.kernel.operands)):
             yield f"p{index} = {pointer(self.kernel, index, f'a{index}')}"
         yield from self._zeros(Access.TENSOR)
-        yield from (
-            self._along_rows() if self.rows == 1 and not self.kernel.has_rows else self._down_columns()
-        )
+        is_flat = self.rows == 1 and not self.kernel.has_rows
+        yield from self._along_rows() if is_flat else self._down_columns()
         for index in self._summed(Access.TENSOR):
             yield f"tl.store(p{index} + number, {_added(f'sum{index}', 0, 0, 0)})"
 

@@ -4,27 +4,19 @@ The function has a path for each patch shape that its tiles need, with and witho
 A tile picks its own, so an odd tensor slows no other and a new pointer never needs a new kernel.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ravine._backends.interface import Integers
-from ravine._backends.tables import Field
-from ravine._backends.tiles import SHORTEST_ROW, Tile
+from ravine._backends.tables import Field, Tables
+from ravine._backends.tiles import SHORTEST_ROW, Tile, cut
 from ravine._backends.triton import words
 from ravine._backends.triton.operations import expression, widened
-from ravine._backends.triton.path import (
-    UNIFORM,
-    VECTOR,
-    Path,
-    indented,
-    loop_levels,
-    pointer,
-    vectors,
-)
+from ravine._backends.triton.path import UNIFORM, VECTOR, Path, indented, loop_levels, pointer, vectors
 from ravine._backends.triton.shortcuts import lowered
-from ravine._compiler.kernel import Kernel
+from ravine._compiler.kernel import Grid, Kernel
 
 # Patches with several rows work a column's values out once, and keep its sum in a register.
 STRIP = 256
@@ -43,13 +35,15 @@ class Tuning(NamedTuple):
     def patch(self) -> int:
         return self.threads * VECTOR
 
+    @property
+    def tile_size(self) -> int:
+        return self.patches * self.patch
 
-def run_length(kernel: Kernel, tuning: Tuning) -> int:
-    """With rows, a thread also holds values and sums for each of its columns, so it takes no more."""
-    return VECTOR if kernel.has_rows else max(VECTOR, min(kernel.block, tuning.run))
+    def widest_tile(self, kernel: Kernel) -> int:
+        return STRIP if kernel.has_rows else self.tile_size
 
 
-def patch_widths(kernel: Kernel, tiles: Integers, patch: int) -> tuple[int, ...]:
+def _patch_widths(kernel: Kernel, tiles: Integers, patch: int) -> tuple[int, ...]:
     """For each tile the narrowest that holds its rows, and for a tile of one row the widest."""
     widths = (max(SHORTEST_ROW, kernel.block), 64, STRIP, patch)[: 3 if kernel.has_rows else 4]
     choices = np.where(tiles[:, Tile.ROWS] > 1, np.searchsorted(widths[:-1], tiles[:, Tile.COLUMNS]), -1)
@@ -85,9 +79,8 @@ def _prologue(kernel: Kernel) -> Iterator[str]:
             yield f"v{number} = {expression(step, kernel.is_low_precision)}"
 
 
-def _paths(
-    kernel: Kernel, widths: tuple[int, ...], patch: int, run: int, has_transposed: bool
-) -> Iterator[str]:
+def _paths(variant: "Variant") -> Iterator[str]:
+    kernel, widths, patch, run, has_transposed = variant
     if not vectors(kernel):  # such as a stage with one value a tensor, or with a thread for each filter
         columns = widths[-1] if kernel.has_rows else patch // VECTOR
         yield from Path(kernel, max(patch // VECTOR // columns, 1), columns, 0, has_transposed).lines()
@@ -115,8 +108,35 @@ def _paths(
             yield from indented(path.lines())
 
 
-def source(kernel: Kernel, widths: tuple[int, ...], patch: int, run: int, has_transposed: bool) -> str:
-    """Defines `ravine_stage`, given `tl` and the intrinsics. No user's text gets in."""
-    kernel = lowered(kernel)
-    body = indented([*_prologue(kernel), *_paths(kernel, widths, patch, run, has_transposed)])
-    return "\n".join(["def ravine_stage(tiles, tensors, scalars, first_tile, first_tensor):", *body, ""])
+class Variant(NamedTuple):
+    """What tells one compiled kernel from another."""
+
+    kernel: Kernel
+    widths: tuple[int, ...]
+    patch: int
+    run: int
+    has_transposed: bool
+
+    @classmethod
+    def of(cls, kernel: Kernel, tables: Tables, tuning: Tuning) -> "Variant":
+        is_affected = (kernel.gradient, kernel.weight) != (None, None)
+        has_transposed = is_affected and bool((tables.tensors[:, Field.TAPS] > 1).any())
+        widths = _patch_widths(kernel, tables.tiles, tuning.patch)
+        # With rows, a thread also holds values and sums for each of its columns, so it takes no more.
+        run = VECTOR if kernel.has_rows else max(VECTOR, min(kernel.block, tuning.run))
+        return cls(kernel, widths, tuning.patch, run, has_transposed)
+
+    @classmethod
+    def for_grids(cls, kernel: Kernel, grids: Sequence[Grid], tuning: Tuning) -> "Variant":
+        tiling = cut(grids, tuning.tile_size, tuning.widest_tile(kernel), set())
+        return cls.of(kernel, Tables(kernel, grids, tiling.tiles), tuning)
+
+    def with_shorter_runs(self) -> list["Variant"]:
+        """Itself, and then those that need fewer registers."""
+        return [self._replace(run=self.run >> n) for n in range((self.run // VECTOR).bit_length())]
+
+    def source(self) -> str:
+        """Defines `ravine_stage`, given `tl` and the intrinsics. No user's text gets in."""
+        kernel = lowered(self.kernel)
+        body = indented([*_prologue(kernel), *_paths(self._replace(kernel=kernel))])
+        return "\n".join(["def ravine_stage(tiles, tensors, scalars, first_tile, first_tensor):", *body, ""])

@@ -1,4 +1,8 @@
-"""Compares a compiled kernel with the eager back end on scratch tensors, before it meets real ones."""
+"""Compares a compiled kernel with the eager back end on scratch tensors, before it meets real ones.
+
+A GPU may fuse a product with a sum, divide approximately, and flush denormals when it does. Now and then that
+tips a rounding to the next code, or gives a block another scale and with it other codes.
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,10 +14,10 @@ from torch import Tensor
 from ravine._backends.devices import denormals, upload
 from ravine._backends.eager.backend import EagerBackend
 from ravine._backends.interface import Active, Backend, BackendUnavailableError, Tensors
-from ravine._backends.triton.agreement import nearer, suspects
 from ravine._backends.triton.path import VECTOR
-from ravine._backends.triton.variant import Variant
-from ravine._compiler.kernel import Access, Grid, Kernel
+from ravine._backends.triton.source import Variant
+from ravine._compiler.expr import is_4_bit
+from ravine._compiler.kernel import Access, Grid, Kernel, Operand
 
 _CPU = torch.device("cpu")
 _MARGIN = 32  # entries around each tensor, which must not change
@@ -21,6 +25,12 @@ _MARGIN = 32  # entries around each tensor, which must not change
 _TINY_EVERY, _TINY_GRADIENT, _DENORMAL = 7, 1e-20, 1e-39
 _DRAWS = 5
 _CHANNELS, _TAPS = 5, 3
+_TOLERANCE = 1e-5  # of a value plus the median, since terms may cancel
+_SUM_TOLERANCE = 1e-4  # of the largest sum, since the order of addition differs
+_RARE = 0.02
+# Codes may be off by one this often, since a compensated weight's byte is nearly as fine as fp32. Rounding
+# without noise would change a quarter of them.
+_NEIGHBOURS = 0.2
 
 
 def _grids(variant: Variant) -> list[Grid]:
@@ -32,10 +42,8 @@ def _grids(variant: Variant) -> list[Grid]:
     unit, grids, whole = max(kernel.block, VECTOR), [], patch // VECTOR * variant.run
     for width in variant.widths:
         if width == patch:
-            shapes = [
-                (1, 1, patch + whole + unit),
-                (1, 1, patch // 2 + 3 * kernel.block + 6 * (kernel.block > 1)),
-            ]
+            odd = patch // 2 + 3 * kernel.block + 6 * (kernel.block > 1)
+            shapes = [(1, 1, patch + whole + unit), (1, 1, odd)]
         else:
             rows, matrices = whole // width, 1 + kernel.has_rows
             short = width - kernel.block * (width > 2 * kernel.block)  # too long for a narrower path
@@ -60,6 +68,36 @@ def _under_a_root(kernel: Kernel) -> set[int]:
         if "sqrt" in step.op or number in needed:
             needed.update(step.args)
     return {kernel.instructions[n].value for n in needed if kernel.instructions[n].op == "load"}
+
+
+def _numbers(buffer: Tensor, dtype: str) -> Tensor:
+    """A row for each entry. Shifting an int8 keeps its sign."""
+    parts = [buffer << 4 >> 4, buffer >> 4] if is_4_bit(dtype) else [buffer]
+    return torch.stack(parts, 1).double()
+
+
+def _nearer(actual: Tensor, kept: Tensor, flushed: Tensor) -> Tensor:
+    """For each entry, the better of the results with denormals kept and flushed."""
+    is_nearer = (actual.double() - flushed).abs() < (actual.double() - kept).abs()
+    return flushed.where(is_nearer | (actual == flushed), kept)
+
+
+def suspects(actual: Tensor, expected: Tensor, written: Tensor, operand: Operand, is_sum: bool) -> Tensor:
+    """The entries that are off by more than a last place, or all if rounding cannot explain what differs."""
+    found, wanted = _numbers(actual, operand.dtype), _numbers(expected, operand.dtype)
+    differs = ~torch.isclose(found, wanted, rtol=0, atol=0, equal_nan=True)
+    error, size = (found - wanted).abs().where(differs, 0), wanted.nan_to_num(0, 0, 0).abs()
+    if differs[~written].any() or not error.isfinite().all():
+        return torch.ones_like(written)
+    if not differs.any():
+        return torch.zeros_like(written)
+    if actual.is_floating_point():
+        slack = _SUM_TOLERANCE * size.max() if is_sum else _TOLERANCE * (size + size[written].median())
+        off, far, share = error > slack, error > slack + torch.finfo(actual.dtype).eps * size, _RARE
+    else:
+        off, far, share = differs, error > 1, _NEIGHBOURS
+    is_common = off[written].double().mean() > share or far[written].double().mean() > _RARE
+    return far.any(1) | is_common
 
 
 class Trial:
@@ -120,7 +158,7 @@ class Trial:
             is_sum, written = index in kernel.targets("sum"), torch.zeros_like(actual, dtype=torch.bool)
             for span in self._spans[index]:
                 written[span] = is_sum or index in kernel.targets("store")
-            yield suspects(actual, nearer(actual, *references), written, kernel.operands[index], is_sum)
+            yield suspects(actual, _nearer(actual, *references), written, kernel.operands[index], is_sum)
 
 
 def check(variant: Variant, backend: Backend, device: torch.device) -> None:
@@ -129,9 +167,8 @@ def check(variant: Variant, backend: Backend, device: torch.device) -> None:
     for seed in range(_DRAWS):
         found = list(Trial(variant, seed).suspects(backend, device))
         left = list(map(torch.logical_and, left or found, found))
-        wrong = [each.dtype for each, own in zip(variant.kernel.operands, left, strict=True) if own.any()]
+        wrong = [variant.kernel.operands[index].dtype for index, entries in enumerate(left) if entries.any()]
         if not wrong:
             return
-    raise BackendUnavailableError(
-        f"on scratch tensors, a kernel differs from the eager back end in its {wrong[0]} values"
-    )
+    reason = f"on scratch tensors, a kernel differs from the eager back end in its {wrong[0]} values"
+    raise BackendUnavailableError(reason)

@@ -79,6 +79,5 @@ def packed(value: str, vectors: list[str], shape: Shape, dtype: str) -> Iterator
     while bits < 16:
         yield from _taken_apart(value, ["low", "high"], shape)
         value, bits, shape = f"(low + (high << {bits}))", 2 * bits, _halved(shape)
-    yield from _taken_apart(
-        f"({value} >> 16).to(tl.int16)" if is_code else narrowed(value, dtype), vectors, shape, False
-    )
+    stored = f"({value} >> 16).to(tl.int16)" if is_code else narrowed(value, dtype)
+    yield from _taken_apart(stored, vectors, shape, False)
