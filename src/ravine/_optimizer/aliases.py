@@ -61,6 +61,8 @@ class Aliases:
         return parsed(changes, self._rule.parsers)
 
     def apply(self, group: Group, states: MutableMapping[Tensor, StateDict]) -> None:
+        if group.keys().isdisjoint(self._usual):
+            return
         _, found, known = self._seen.get(id(group)) or (group, [self], self._usual)
         if all(map(is_, map(group.get, self._usual), found)):
             return

@@ -194,10 +194,9 @@ class Bucket:
         active = gathered.active
         unfit = self.counts.unfit(gathered.steps, active)
         if self.program.has_matrix_state:  # which has no column
-            members = enumerate(map(self.members.__getitem__, active.indices))
-            unfit = sorted(
-                {*unfit, *(place for place, m in members if not store.is_ready(m.param, m.layout))}
-            )
+            for place, (param, *_, layout, _) in enumerate(map(self.members.__getitem__, active.indices)):
+                if place not in unfit and not store.is_ready(param, layout.matrix_states.values()):
+                    unfit.append(place)
         found = self._read(list(itertools.chain(*gathered.columns)))
         if active is self.everyone:  # As below, but with cold caches each NumPy call would take 10 to 20 µs.
             raw, known, grads = found.tobytes(), self._checked_bytes, self._gradient_addresses

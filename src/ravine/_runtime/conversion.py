@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from ravine._backends import select
 from ravine._backends.devices import Uploads
-from ravine._backends.interface import Active, Tensors
+from ravine._backends.eager.backend import EAGER
+from ravine._backends.interface import Active, Launch, Tensors
 from ravine._compiler.expr import BITS, Space, Stored, where
 from ravine._compiler.functions import to_bits
-from ravine._compiler.kernel import Kernel
+from ravine._compiler.kernel import Grid, Kernel
 from ravine._compiler.linear import Output, linearise
 from ravine._compiler.noise import noise
 from ravine._compiler.roles import Format, Role, codes_for, stored_root
@@ -67,6 +69,12 @@ def _conversion(
     return kernel, arrays, HostProgram(scalars)
 
 
+@functools.lru_cache(256)
+def _compiled(kernel: Kernel, grid: Grid, thread: int) -> Launch:
+    """Matrix optimizers convert on every step. A launch fills a table, so each thread has one."""
+    return select.bind("auto", kernel, [grid], torch.device("cpu"))[1]
+
+
 def convert(
     source: Encoded, target: Encoded, layout: Layout, seed: Callable[[], Leaves] | None = None
 ) -> None:
@@ -85,5 +93,6 @@ def convert(
         for array in arrays
     ]
     leaves = seed() if seed and host.leaves else dict.fromkeys(host.leaves, np.float64(0))
-    _, launch = select.bind("auto" if is_compiled else "eager", kernel, [layout.element_grid()], device)
+    grid = layout.element_grid()
+    launch = _compiled(kernel, grid, get_ident()) if is_compiled else EAGER.bind(kernel, [grid], device)
     launch(operands, host(leaves, Uploads(device)), Active.of([0]))

@@ -211,10 +211,10 @@ class Plan:
         for place in self._footprints.overlaid(stepping, lambda place: self.members[place].number):
             bucket, index = self._rows[place]
             bucket.forget(index)
-        is_ready = all(store.is_ready(member.param, member.layout) for member in members)
+        is_ready = {member.place: store.is_ready(member.param, member.layout.parts) for member in members}
         for each in gathered:
             unfit = each.bucket.counts.unfit(each.steps, each.active)
-            if unfit or not each.bucket.launches or not is_ready:
+            if unfit or not each.bucket.launches or not all(is_ready.values()):
                 check_not_capturing(each.bucket.device)
             if not each.bucket.launches:
                 each.bucket.compile()
@@ -222,7 +222,8 @@ class Plan:
                 if (key := (each.active.indices[place], len(rows.shape))) not in each.bucket.row_launches:
                     each.bucket.compile_rows(*key)
         for member, (_, weight) in sorted(zip(members, tensors, strict=True), key=lambda pair: pair[0].place):
-            store.repair(member.param, member.layout, weight)
+            if not is_ready[member.place] or member.layout.block:  # Codes may refer to a moved second moment.
+                store.repair(member.param, member.layout, weight)
         for (each, place), member, pair in zip(changed, members, tensors, strict=True):
             each.bucket.accept(each, place, *pair, store.states[member.param])
         return True
@@ -273,7 +274,8 @@ class PlannedStep:
         }
 
     def finish(self, next_values: NextValues) -> None:
-        self._next_values.update(next_values)
-        self._run(self._second)
+        if self._second:
+            self._next_values.update(next_values)
+            self._run(self._second)
         for step in self._steps:
             step.finish()

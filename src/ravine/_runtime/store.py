@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Container, Mapping, MutableMapping
+from collections.abc import Collection, Container, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -91,11 +91,15 @@ class Store(NamedTuple):
     states: MutableMapping[Tensor, StateDict]
     clock: Clock
 
+    def _writer(self, value: Any) -> tuple[Clock | None, int, str]:
+        clock, *place = _writers.get(sharding.local(value), (lambda: None, 0, ""))
+        return clock(), *place
+
     def _can_use(self, value: Any, param: Tensor, array: Stored, layout: Layout) -> bool:
         if not _fits(value, array, layout):
             return False
-        writer, *place = _writers.get(sharding.local(value), (lambda: None,))
-        return writer() is None or place == [id(param), array.name]
+        clock, *place = self._writer(value)
+        return clock is None or place == [id(param), array.name]
 
     def _put(self, param: Tensor, saved: StateDict, layout: Layout) -> None:
         for key in saved.keys() - {"step"}:
@@ -105,13 +109,14 @@ class Store(NamedTuple):
         state.clear()
         state.update(entries)
 
-    def is_ready(self, param: Tensor, layout: Layout) -> bool:
-        """Whether kernels can use the state's memory as it is."""
+    def is_ready(self, param: Tensor, layouts: Collection[Layout]) -> bool:
+        """Whether kernels can go on using the memory of these parts of its state."""
         saved = packed(state := self.states.get(param, {}))
-        return state.keys() >= {"step", *layout.states} and all(
-            self._can_use(saved.get(array.name), param, array, part)
-            for part in layout.parts
-            for array in part.program.arrays
+        return all(state.keys() >= {"step", *layout.states} for layout in layouts) and all(
+            _fits(value := saved.get(array.name), array, layout)
+            and self._writer(value) == (self.clock, id(param), array.name)
+            for layout in layouts
+            for array in layout.program.arrays
         )
 
     def repair(self, param: Tensor, layout: Layout, weight: Tensor) -> None:
@@ -128,8 +133,7 @@ class Store(NamedTuple):
         def borrowed(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return copy.deepcopy(value)
-            writer, *_ = _writers.get(sharding.local(value), (lambda: None,))
-            return value if writer() is self.clock else loans.borrow(value)
+            return value if self._writer(value)[0] is self.clock else loans.borrow(value)
 
         new = self._conformed(param, saved := tree_map(borrowed, saved), layout, None, keeps_codes)
         self.states[param] = tree_map_only(Tensor, lambda x: x.to(layout.device), others(saved, layout))
