@@ -136,5 +136,5 @@ def test_errors_have_torchs_type(info, case):
     if error is None:
         attempt()
     else:
-        with pytest.raises(error):
+        with (pytest.warns if issubclass(error, Warning) else pytest.raises)(error):
             attempt()

@@ -7,7 +7,7 @@ from ravine.rules import Expr, Optimizer, Step, at_least, l2_decay, maximize, op
 def _rmsprop(
     x: Step,
     update: Expr,
-    alpha: Expr = option(0.99, "The decay rate of the second moment.", "[0, inf)"),
+    alpha: Expr = option(0.99, "The decay rate of the second moment.", "[0, 1]"),
     eps: Expr = EPS,
     momentum: Expr = option(0.0, "The decay rate of a momentum of the updates.", "[0, inf)"),
     centered: bool = option(False, "Divides by the gradient's standard deviation instead."),

@@ -23,6 +23,12 @@ def _momentum(
     return rules.cautious(x, update + momentum * buffer if nesterov else buffer, caution)
 
 
+def _prepare(arguments: dict[str, Any]) -> None:
+    """As in torch, only the constructor refuses it, so a checkpoint with such a value opens."""
+    if not 0 <= arguments["dampening"] <= 1:
+        raise ValueError(f"dampening must lie in [0, 1], not {arguments['dampening']}.")
+
+
 def _check(group: dict[str, Any]) -> None:
     if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
         raise ValueError("nesterov=True needs a momentum above 0 and dampening=0.")
@@ -34,6 +40,7 @@ class SGD(
     names={"sgd": {}, "decoupled_sgdw": {"decay_scaling": "schedule"}},
     kind="sgd",
     signature="lr momentum dampening weight_decay nesterov * maximize foreach differentiable fused",
+    prepare=_prepare,
     check=_check,
     sparse=lambda group: None if group["momentum"] or group["weight_decay"] else "same",
 ):

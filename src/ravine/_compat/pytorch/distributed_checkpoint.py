@@ -55,14 +55,14 @@ def when_loading(optimizer: Optimizer, saved: Any) -> Any:
 
 
 def _with_codes(saved: Any, given: Mapping[str, Any]) -> Any:
-    """Of a flattened state dict, torch picks the keys of the live state, and has {} for any that it lacks."""
+    """Of a flattened state dict, torch picks only the live state's keys, perhaps with {} as a value."""
     if "state" in given or not given:
         return saved
-    states = {}
-    for name, state in saved["state"].items():
-        keys = (f"{key}{end}" for key in state for end in ("_codes", "_scales"))
-        states[name] = {key: x for key, x in state.items() if not isinstance(x, dict) or x}
-        states[name] |= {key: given[f"state.{name}.{key}"] for key in keys if f"state.{name}.{key}" in given}
+    states = {name: {k: x for k, x in state.items() if x != {}} for name, state in saved["state"].items()}
+    for path, value in given.items():
+        name, _, key = path.removeprefix("state.").rpartition(".")
+        if name in states and key.endswith(("_codes", "_scales")):
+            states[name][key] = value
     return saved | {"state": states}
 
 
