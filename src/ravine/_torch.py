@@ -91,11 +91,6 @@ def hooked_when_observed(step: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def shares_its_storage(tensor: Tensor) -> bool:
-    storage = tensor.untyped_storage()  # This object counts too.
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
-
-
 def version_of(tensor: Tensor) -> int:
     return tensor._version
 

@@ -72,6 +72,14 @@ def in_the_codes(state):
         getattr(state[key], "scales", state[key]).zero_()
 
 
+def through_data(state):
+    state["exp_avg"].data = torch.zeros_like(state["exp_avg"])
+    other = after_three_steps("8bit")[2]["exp_avg_sq"].zero_()
+    state["exp_avg_sq"].data = (
+        other if hasattr(state["exp_avg_sq"], "codes") else other.to(state["exp_avg"].dtype).clone()
+    )
+
+
 def at_once(state):
     torch._foreach_zero_([state[key] for key in MOMENTS])
 
@@ -91,6 +99,7 @@ def one_deleted(state):
         assigned,
         every_tensor,
         in_the_codes,
+        through_data,
         at_once,
         one_deleted,
     ],
@@ -135,6 +144,26 @@ def test_quantized_state_reads_as_floats_and_takes_no_more_memory(state_format):
 
 
 @each_quantized
+def test_quantized_state_is_one_entry_under_its_usual_name(state_format):
+    optimizer, _, state = after_three_steps(state_format)
+    assert state.keys() == {"step", *MOMENTS}
+    saved = optimizer.state_dict()["state"][0]
+    assert saved["exp_avg_codes"] is state["exp_avg"].codes
+    assert saved["exp_avg_scales"] is state["exp_avg"].scales
+
+
+def test_momentum_that_was_set_aside_is_not_read_against_a_later_second_moment():
+    optimizer, param, state = after_three_steps("4bit")
+    kept = state.pop("exp_avg")
+    state["exp_avg_sq"], before = 100 * state["exp_avg_sq"], kept.clone()
+    train(optimizer, [3])
+    state["exp_avg"] = kept
+    optimizer.param_groups[0]["betas"], param.grad = (1 - 1e-9, 0.999), 0 * param.grad
+    optimizer.step()
+    assert_follows([state["exp_avg"]], [before], [0 * before], 0.2)
+
+
+@each_format
 def test_state_can_be_given_to_another_parameter_by_name(state_format):
     optimizer = ravine.Lion(weights([(64, 64)] * 2), state_format=state_format)
     first, second = (optimizer.state[param] for param in train(optimizer, 2))
@@ -142,6 +171,8 @@ def test_state_can_be_given_to_another_parameter_by_name(state_format):
     optimizer.param_groups[0]["betas"] = (0.9, 1.0)
     train(optimizer, [2])
     assert_follows([second["exp_avg"]], [first["exp_avg"]], [0 * first["exp_avg"]], 0.1)
+    second["exp_avg"].zero_()
+    assert first["exp_avg"].any()
 
 
 @each_format

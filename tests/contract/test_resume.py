@@ -75,23 +75,38 @@ def test_a_copy_continues_alike_and_shares_nothing(rule, duplicate):
     assert repr(other) == repr(optimizer)
 
 
-def addresses(saved):
-    return [x.data_ptr() for state in saved["state"].values() for key, x in state.items() if key != "step"]
+def storages(states):
+    tensors = (x for state in states.values() for key, x in state.items() if key != "step")
+    return [part.untyped_storage() for x in tensors for part in getattr(x, "parts", [x])]
 
 
 @pytest.mark.parametrize("build", [torch.optim.AdamW, ravine.AdamW, ravine.AdamW8bit, ravine.AdamW4bit])
-def test_loading_copies_nothing_once_the_checkpoint_is_dropped(build):
+def test_a_resume_needs_one_tensors_worth_of_memory(build, monkeypatch):
     train(first := build(weights()), 2)
     resumed = (ravine.AdamW if build is torch.optim.AdamW else build)(weights())
     saved = through_a_file(first.state_dict())
-    expected = sorted(addresses(saved))
+    loaded = weakref.WeakSet(storages(saved["state"]))
     resumed.load_state_dict(state_dict=saved)
-    assert sorted(addresses(resumed.state_dict())) == expected
+    assert set(storages(resumed.state)) == set(loaded)
     del saved
+    alive, count, zeros = [], len(loaded), ravine._runtime.loans.zeros
+    monkeypatch.setattr("ravine._runtime.loans.zeros", lambda *x: alive.append(len(loaded)) or zeros(*x))
     train(resumed, [2])
-    resumed.load_state_dict(kept := resumed.state_dict())  # as accelerate does
+    assert (alive, len(loaded)) == (list(range(count, 0, -1)), 0)
+    before = set(storages(resumed.state))
+    resumed.load_state_dict(resumed.state_dict())  # as accelerate does
     train(resumed, [3])
-    assert sorted(addresses(resumed.state_dict())) == sorted(addresses(kept)) == expected
+    assert set(storages(resumed.state)) == before
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_file_that_was_loaded_with_mmap_can_be_saved_over(steps, tmp_path):
+    train(first := ravine.AdamW(weights()), 2)
+    torch.save(first.state_dict(), path := tmp_path / "optimizer.pt")
+    (resumed := ravine.AdamW(copies(params_of(first)))).load_state_dict(torch.load(path, mmap=True))
+    train(resumed, range(2, 2 + steps))
+    torch.save(resumed.state_dict(), path)
+    assert_equal(train(resumed, range(2 + steps, 4)), train(first, range(2, 4)))
 
 
 def test_the_old_state_is_freed_before_converted_state_takes_its_place(monkeypatch):

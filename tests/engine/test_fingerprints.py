@@ -45,6 +45,12 @@ def test_a_reader_that_misses_a_field_is_not_used(field, monkeypatch):
     assert choice.reader.__wrapped__() is portable.fingerprints
 
 
+def test_an_untested_torch_has_none_of_its_fields_read(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.130.0+cpu")
+    monkeypatch.setattr(compiled, "find_fields", pytest.fail)
+    assert choice.reader.__wrapped__() is portable.fingerprints
+
+
 def test_the_python_reader_gives_the_same_steps(monkeypatch):
     expected = train(RULES["Lamb"].build(weights(), state_format="8bit"), 3)
     monkeypatch.setattr(bucket, "reader", lambda: portable.fingerprints)

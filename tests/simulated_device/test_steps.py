@@ -129,7 +129,9 @@ def test_quantized_state_is_offloaded_as_codes_and_edited_by_name():
     optimizer, plain = (ravine.AdamW(on(LIKE_MPS, [(64, 64)]), state_format="4bit") for _ in range(2))
     state, other = (each.state[train(each, 2)[0]] for each in (optimizer, plain))
     for device in ("cpu", LIKE_MPS):
-        state.update({key: value.to(device) for key, value in state.items() if torch.is_tensor(value)})
+        for key in ("exp_avg", "exp_avg_sq"):
+            state[key] = state[key].to(device)
+            assert state[key].codes.is_cpu == (device == "cpu")
         assert sum(value.nbytes for value in state.values() if torch.is_tensor(value)) == 4096 * 1.125
     assert_equal(train(optimizer, [2]), train(plain, [2]))
     state["exp_avg"].zero_()

@@ -9,7 +9,7 @@ from ravine import _rules as rules
 from ravine._advice.kinds import kind_of
 from ravine._config.tool import TrainingConfig
 
-_FIND_THEIR_OWN_LR = ("prodigy", "dadapt_adam", "dadapt_lion")
+_ESTIMATING_LR = ("prodigy", "dadapt_adam", "dadapt_lion")
 _ABSURD_LR = 0.1
 CHECKED = "the learning rates, weight decay, betas, eps, warm-up and clipping"
 # Beyond these ranges no run trains, so the value is a slip such as 1e8 for 1e-8.
@@ -74,7 +74,7 @@ def check_config(config: TrainingConfig) -> list[Problem]:
 def _decay_strength(subject: _Subject) -> Iterator[Problem]:
     decay, lr = subject.decay, subject.lr
     by_schedule = subject.values.get("decay_scaling") == "schedule"
-    if not (decay and lr) or (subject.family in _FIND_THEIR_OWN_LR and not by_schedule):
+    if not (decay and lr) or (subject.family in _ESTIMATING_LR and not by_schedule):
         return
     is_l2 = subject.family == "adam" and subject.values.get("decoupled_weight_decay") is False
     # LAMB's decay passes through its trust ratio, and an L2 penalty through the gradient.
@@ -107,7 +107,7 @@ def _lr_size(subject: _Subject) -> Iterator[Problem]:
     elif lr >= (1 if family in ("lamb", "muon") else 100):
         effect = f"No model trains at lr {lr:g} with this rule."
         yield Problem("error", "lr_too_high", f"{effect} Is a minus sign missing?")
-    elif 0 < lr < 1e-9 and family not in _FIND_THEIR_OWN_LR:
+    elif 0 < lr < 1e-9 and family not in _ESTIMATING_LR:
         effect = f"At lr {lr:g} a step is lost in the rounding of the weights."
         yield Problem("error", "lr_too_low", f"{effect} Raise it.")
     elif family == "lion":
@@ -135,7 +135,7 @@ def _lion_betas(subject: _Subject) -> Iterator[Problem]:
 def _multiplier(subject: _Subject) -> Iterator[Problem]:
     # Beside a sound multiplier, a smaller one for a part may be deliberate.
     is_part = subject.values["lr"] != subject.config.values["lr"]
-    if subject.family in _FIND_THEIR_OWN_LR and 0 < subject.lr < (0.01 if is_part else 0.1):
+    if subject.family in _ESTIMATING_LR and 0 < subject.lr < (0.01 if is_part else 0.1):
         cause = "This rule finds its own step size and multiplies it by lr"
         effect = f"lr {subject.lr:g} all but stops training"
         yield Problem("error", "lr_too_low", f"{cause}, so {effect}. Set every lr to 1.0.")

@@ -1,6 +1,6 @@
 """A folder or a file for each outside tool or package: its names, configs, checkpoints and adapter.
 
-The layers below name none of them, and learn of them here. No tool is imported or patched by this.
+The layers below learn of them here. No tool is imported or patched by this.
 """
 
 from ravine._compat.ai_toolkit.checkpoints import REFERENCES as AI_TOOLKITS

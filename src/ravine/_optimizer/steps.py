@@ -163,6 +163,7 @@ class Stepper:
         self._has_ended_itself = True
 
     def before_saving(self, optimizer: Optimizer) -> None:
+        loans.settle()
         if self.early.params and self.early.params >= {
             id(p) for p in params_of(optimizer) if p.requires_grad
         }:

@@ -123,8 +123,15 @@ class QuantizedTensor(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         """torch's would change the device or the shape, and leave the codes as they were."""
-        _torch.set_data(self, value)
-        vars(self).update(vars(value))
+        if isinstance(value, QuantizedTensor):
+            _torch.set_data(self, value)
+            vars(self).update(vars(value))
+        elif value.shape == self.shape:
+            self.copy_(value)
+        else:
+            raise RuntimeError(
+                "Quantized state cannot change its shape. Assign a new tensor to its key instead."
+            )
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
