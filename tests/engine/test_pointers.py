@@ -9,6 +9,8 @@ from marks import each_backend, each_rule
 from table import RULES, assert_equal, params_of, train, weights
 
 import ravine
+from ravine._backends import select
+from ravine._backends.llvm.backend import LlvmBackend
 
 each_kind = pytest.mark.parametrize("rule", [RULES[name] for name in ("AdamW", "Adafactor", "Prodigy")])
 
@@ -142,3 +144,12 @@ def test_a_subclass_is_fused_unless_it_changes_torchs_functions(cls, backend):
         cls is Logged
     )
     assert optimizer.active_backends() == (backend,)
+
+
+def test_compiled_code_outlives_the_back_end_that_made_it(monkeypatch):
+    monkeypatch.setattr(select, "_load", lambda _: LlvmBackend())
+    optimizer = ravine.AdamW(weights())
+    train(optimizer, 1)
+    monkeypatch.undo()
+    gc.collect()
+    assert_equal(train(optimizer, [1]), train(ravine.AdamW(weights()), 2))

@@ -75,8 +75,9 @@ class LlvmBackend(TableBackend):
         first_rows = tables.tiles[:, Tile.FIRST_ROW].tolist() if tables.listed else []
         row_length, words = max(int(tables.tensors[0, Field.COLUMNS]), SHORTEST_ROW), slice(int(Job.TILES))
         job = (ctypes.c_int64 * len(Job))()
-        job.tables = tables.tiles, tables.tensors, tables.scalars, movers  # type: ignore[attr-defined]
-        job[Job.TILES :] = [table.ctypes.data for table in job.tables]  # type: ignore[attr-defined]
+        arrays = tables.tiles, tables.tensors, tables.scalars, movers
+        job[Job.TILES :] = [array.ctypes.data for array in arrays]
+        job.keeps_alive = arrays, self._compiler  # type: ignore[attr-defined]
 
         def run(first: int, end: int, as_tensors: Mapping[int, torch.Tensor]) -> None:
             for index, value in as_tensors.items():
