@@ -76,7 +76,13 @@ def test_a_file_goes_on_in_the_other_optimizer(source, to, tmp_path):
 @pytest.mark.parametrize("is_flat", [False, True])
 @pytest.mark.parametrize(
     ("source", "to"),
-    [("torch", "adamw"), ("torch", "adamw8bit"), ("adamw4bit", "torch"), ("adamw8bit", "adamw4bit")],
+    [
+        ("torch", "adamw"),
+        ("torch", "adamw8bit"),
+        ("adamw4bit", "torch"),
+        ("adamw8bit", "adamw4bit"),
+        ("adamw_bf16", "adamw8bit"),
+    ],
 )
 def test_a_distributed_checkpoint_loads_once_it_is_converted(source, to, is_flat, tmp_path):
     model, original = mid_run(source, SHAPES + ODD_SHAPES)

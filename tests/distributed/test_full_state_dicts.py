@@ -36,7 +36,7 @@ def saved_run(name):
 
 
 def load(model, optimizer, saved, broadcasts):
-    given = {} if broadcasts and dist.get_rank() else copy.deepcopy(saved)
+    given = None if broadcasts and dist.get_rank() else copy.deepcopy(saved)  # as accelerate does
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcasts)
     set_optimizer_state_dict(model, optimizer, given, options=options)
 

@@ -12,12 +12,14 @@ _Shape = tuple[int, ...]
 _PASS_WEIGHTS = "Pass the model's weights with --weights"
 
 
-def _dtype(tensors: Mapping[str, Tensor], weight: Tensor | None) -> torch.dtype:
+def _dtype(tensors: Mapping[str, Tensor], weight: Tensor | None, state_format: str | None) -> torch.dtype:
     """One for which no state loses precision. A schedule-free `z` is saved according to the true one."""
     if weight is not None and (not tensors or "z" in tensors):
         return weight.dtype
     if "weight_residual" in tensors:
         return torch.bfloat16
+    if state_format == "bf16":  # Such state says nothing of the weight's dtype.
+        tensors = {key: x for key, x in tensors.items() if key == "z" or x.dtype != torch.bfloat16}
     floats = [
         x for key, x in tensors.items() if x.is_floating_point() or x.is_complex() if "_scales" not in key
     ]
@@ -41,11 +43,12 @@ class StandIns:
         self._found: dict[Any, _Shape] = {}
 
     def find(
-        self, name: Any, state: Mapping[str, Any], is_4_bit: bool, refusal: Callable[[Tensor], Any]
+        self, name: Any, state: Mapping[str, Any], state_format: str | None, refusal: Callable[[Tensor], Any]
     ) -> Tensor:
         """A parameter without memory. `refusal` gives the error, if any, of loading the state for one."""
         tensors = {key: x for key, x in state.items() if isinstance(x, Tensor) and key != "step"}
-        one = torch.zeros((), dtype=_dtype(tensors, weight := self._weights.get(str(name))))
+        one = torch.zeros((), dtype=_dtype(tensors, weight := self._weights.get(str(name)), state_format))
+        is_4_bit = state_format == "4bit"
         if not tensors or (weight is not None and not refusal(one.expand(weight.shape))):
             return one.expand((1, 1) if weight is None else weight.shape)
         if (kind := (is_4_bit, *((key, x.shape, x.dtype) for key, x in tensors.items()))) not in self._found:

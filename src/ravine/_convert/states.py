@@ -57,7 +57,7 @@ def _groups(build: Callable[[Any], Any], saved: Mapping[str, Any], stand_ins: St
             return None
 
         state = saved["state"].get(key, {})
-        return stand_ins.find(name, flattened(state), group.get("state_format") == "4bit", refusal)
+        return stand_ins.find(name, flattened(state), group.get("state_format"), refusal)
 
     return [
         {

@@ -54,9 +54,9 @@ def when_loading(optimizer: Optimizer, saved: Any) -> Any:
     return with_residuals(optimizer, _with_codes(saved, loader.f_locals["state_dict"]) if loader else saved)
 
 
-def _with_codes(saved: Any, given: Mapping[str, Any]) -> Any:
+def _with_codes(saved: Any, given: Mapping[str, Any] | None) -> Any:
     """Of a flattened state dict, torch picks only the live state's keys, perhaps with {} as a value."""
-    if "state" in given or not given:
+    if not given or "state" in given:  # Ranks that wait for a broadcast give None or {}.
         return saved
     states = {name: {k: x for k, x in state.items() if x != {}} for name, state in saved["state"].items()}
     for path, value in given.items():
