@@ -60,7 +60,8 @@ def assert_goes_on_alike(resumed, original, *names):
 @pytest.mark.parametrize("source", BUILDERS)
 def test_a_file_goes_on_in_the_other_optimizer(source, to, tmp_path):
     model, original = mid_run(source)
-    torch.save({"epoch": 3, "optimizers": [original.state_dict()]}, old := tmp_path / "old.pt")
+    shapes = {"model": model.state_dict()} if "4bit" in source else {}
+    torch.save({"epoch": 3, "optimizers": [original.state_dict()], **shapes}, old := tmp_path / "old.pt")
     before = old.read_bytes()
     assert "4/4" in convert(old, tmp_path / "new.pt", "--to", to)
     assert (old.read_bytes(), sorted(os.listdir(tmp_path))) == (before, ["new.pt", "old.pt"])
@@ -122,8 +123,9 @@ def test_every_rule_gets_the_state_that_loading_would_give_it(name, saved, live,
     assert actual["param_groups"] == expected["param_groups"]
 
 
-def test_shapes_that_4_bit_state_does_not_show_come_from_the_weights(tmp_path):
-    model, original = mid_run("adamw4bit", ODD_SHAPES)
+@pytest.mark.parametrize("shapes", [ODD_SHAPES, ((64, 64, 3, 3), (128, 64, 1, 1))])
+def test_shapes_that_4_bit_state_does_not_show_come_from_the_weights(shapes, tmp_path):
+    model, original = mid_run("adamw4bit", shapes)
     torch.save(original.state_dict(), old := tmp_path / "old.pt")
     convert(old, new := tmp_path / "new.pt", "--to", "torch", fails_with="--weights")
     save_file({f"w{key}": value for key, value in model.state_dict().items()}, tmp_path / "model.safetensors")

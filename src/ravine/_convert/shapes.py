@@ -1,7 +1,6 @@
 """No checkpoint records its parameters' shapes, so each gets the one shape that its state fits."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -64,8 +63,6 @@ class StandIns:
                     f"The state of {name!r} fits no known shape. {remedy}." if "shape" in error else error
                 )
             if is_4_bit and not known:
-                warnings.warn(
-                    f"4-bit state is read as that of matrices. {remedy} if it has others.", stacklevel=1
-                )
+                raise ValueError(f"4-bit state does not show the shape of parameter {name!r}. {remedy}.")
             self._found[kind] = fitting[0]
         return one.expand(self._found[kind])
